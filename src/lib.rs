@@ -62,6 +62,9 @@ mod error;
 mod fetch;
 pub mod format;
 mod io;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod job;
 mod memory;
 mod merge;
 mod node;

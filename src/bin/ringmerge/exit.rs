@@ -12,24 +12,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Error;
-
-/// An error in the call or its settings.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Usage(pub String);
-
-/// Formats a [`Usage`] error.
-macro_rules! usage {
-    ($($format:tt)*) => {
-        anyhow::Error::new($crate::exit::Usage(format!($($format)*)))
-    };
-}
-pub(crate) use usage;
-
-/// The context of an error in writing to standard output.
-#[derive(Debug, thiserror::Error)]
-#[error("standard output")]
-pub struct Stdout;
+use ringmerge::job::error::{Stdout, Usage};
 
 pub fn is_closed_stdout(error: &Error) -> bool {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());

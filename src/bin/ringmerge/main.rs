@@ -1,28 +1,24 @@
 //! The `ringmerge` command: parses the call, runs its verb and picks the exit status.
 
 mod bench;
-mod digest;
 mod exit;
 mod generate;
 mod inspect;
 mod interrupt;
-mod job;
 mod pack;
-mod parallel;
 mod progress;
 mod reduce;
 mod report_file;
 mod serve;
 mod trace;
-mod units;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
-
-use interrupt::Interrupt;
+use ringmerge::job::error::Stdout;
+use ringmerge::job::interrupt::Interrupt;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -58,7 +54,7 @@ enum Verb {
 
 fn main() -> ExitCode {
     let verb = Verb::parse();
-    let interrupt = match Interrupt::install().context("cannot start a thread to handle signals") {
+    let interrupt = match interrupt::install().context("cannot start a thread to handle signals") {
         Ok(interrupt) => interrupt,
         Err(error) => return exit::fail(&error),
     };
@@ -79,15 +75,7 @@ fn run(verb: Verb, interrupt: &Interrupt) -> Result<()> {
         Verb::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Verb::command(), "ringmerge", &mut script);
-            io::stdout().write_all(&script).context(exit::Stdout)
+            io::stdout().write_all(&script).context(Stdout)
         }
-    }
-}
-
-/// Applies a builder's `setter` if the flag was given, so that defaults stay the library's.
-fn set<B, T>(builder: B, flag: Option<T>, setter: impl FnOnce(B, T) -> B) -> B {
-    match flag {
-        Some(value) => setter(builder, value),
-        None => builder,
     }
 }

@@ -10,12 +10,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use encoding_rs::{Encoding, UTF_8};
 use ringmerge::format::{Codec, Writable};
+use ringmerge::job::digest::Totals;
+use ringmerge::job::error::{Stdout, usage};
+use ringmerge::job::interrupt::Interrupt;
+use ringmerge::job::units;
+use ringmerge::job::{self, NewJob, SortBuffer};
 
-use crate::digest::Totals;
-use crate::exit::{Stdout, usage};
-use crate::interrupt::Interrupt;
-use crate::job::{self, NewJob, SortBuffer};
-use crate::{progress, units};
+use crate::progress;
 
 #[derive(clap::Args)]
 pub struct Args {

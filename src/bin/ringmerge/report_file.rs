@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::unistd::{AccessFlags, access};
-
-use crate::exit::usage;
+use ringmerge::job::error::usage;
 
 pub struct ReportFile(PathBuf);
 

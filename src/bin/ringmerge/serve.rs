@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use ringmerge::job::error::{Stdout, usage};
+use ringmerge::job::interrupt::Interrupt;
+use ringmerge::job::set;
+use ringmerge::job::units;
+use ringmerge::job::{JobDir, Overrides};
 use ringmerge::serve::{Server, ServerBuilder};
 
-use crate::exit::{Stdout, usage};
-use crate::interrupt::Interrupt;
-use crate::job::{JobDir, Overrides};
 use crate::report_file::ReportFile;
-use crate::{set, units};
 
 #[derive(clap::Args)]
 pub struct Args {

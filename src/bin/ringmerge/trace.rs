@@ -19,14 +19,13 @@ use std::{fmt, process, thread};
 use anyhow::{Context as _, Result};
 use parking_lot::Mutex;
 use ringmerge::Node;
+use ringmerge::job::error::usage;
+use ringmerge::job::parallel;
 use serde_json::{Map, Value, json};
 use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id};
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::{Layer, Registry};
-
-use crate::exit::usage;
-use crate::parallel;
 
 pub const HELP: &str = "Write a timeline here, for ui.perfetto.dev";
 

@@ -4,12 +4,18 @@
 //! that has done nothing else, so its counters are their totals.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
 use ringmerge::Node;
+use ringmerge::job::digest::Totals;
+use ringmerge::job::interrupt::Interrupt;
+use ringmerge::job::parallel;
+use ringmerge::job::runner::{self, PartitionReport, Plan, Tuning, run_plan};
+use ringmerge::job::units;
 
 use super::Runs;
 use super::limits::Limits;
@@ -21,11 +27,8 @@ use super::series::{HistogramLog, Intervals, Reading};
 use super::server::LocalServer;
 use super::sweep::Point;
 use super::verdict::{self, Figures};
-use crate::digest::Totals;
-use crate::interrupt::Interrupt;
-use crate::reduce::{self, PartitionReport, Plan, Tuning, run_plan};
+use crate::reduce::Console;
 use crate::trace::{self, Trace};
-use crate::{parallel, units};
 
 const HUGE_PAGES_PERIOD: Duration = Duration::from_millis(50);
 
@@ -143,7 +146,14 @@ impl Bench<'_> {
         let sample = || huge_bytes = huge_bytes.max(machine::huge_page_bytes());
         self.plan.digest = true;
         let report = parallel::sampling(HUGE_PAGES_PERIOD, sample, || {
-            run_plan(self.plan, tuning, &node, false, self.interrupt)
+            run_plan(
+                self.plan,
+                tuning,
+                &node,
+                Box::new(io::sink()),
+                Console::new(false),
+                self.interrupt,
+            )
         });
         self.plan.digest = false;
         let partitions = report?.partitions;
@@ -159,7 +169,7 @@ impl Bench<'_> {
         checked: &[PartitionReport],
         swept: &BTreeMap<String, String>,
         label: &str,
-    ) -> Result<(Vec<Run>, reduce::Report)> {
+    ) -> Result<(Vec<Run>, runner::Report)> {
         let Instruments { trace, histograms, perf } = self.instruments;
         let (started, runs_done) = (Instant::now(), AtomicUsize::new(0));
         // Set if the reader of the lines has gone, which ends a `--duration` of hours.
@@ -171,7 +181,14 @@ impl Bench<'_> {
                 self.status.set_message(name.clone());
                 let before = Reading::of(node);
                 perf.as_mut().map(|perf| perf.send("enable")).transpose()?;
-                let report = run_plan(self.plan, tuning, node, false, self.interrupt)?;
+                let report = run_plan(
+                    self.plan,
+                    tuning,
+                    node,
+                    Box::new(io::sink()),
+                    Console::new(false),
+                    self.interrupt,
+                )?;
                 perf.as_mut().map(|perf| perf.send("disable")).transpose()?;
                 check_counts(&report.partitions, checked)?;
                 if let Some(log) = histograms {
@@ -247,7 +264,7 @@ fn check_counts(partitions: &[PartitionReport], checked: &[PartitionReport]) -> 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::digest::Digester;
+    use ringmerge::job::digest::Digester;
 
     fn reduced(records: &[[&[u8]; 2]]) -> [PartitionReport; 1] {
         let mut digester = Digester::default();

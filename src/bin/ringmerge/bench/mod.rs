@@ -30,13 +30,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use ringmerge::job::error::Stdout;
+use ringmerge::job::interrupt::Interrupt;
+use ringmerge::job::runner::{self, ReducerName, Tuning, Work};
+use ringmerge::job::units;
 
-use crate::exit::Stdout;
-use crate::interrupt::Interrupt;
-use crate::reduce::{self, ReducerName, Tuning, Work};
+use crate::progress;
 use crate::report_file::ReportFile;
 use crate::trace::{self, Trace};
-use crate::{progress, units};
 use limits::Limits;
 use machine::Machine;
 use measure::Bench;
@@ -115,7 +116,7 @@ struct Ends {
     ])]
     serve: Option<String>,
     /// Run against the workload of that `bench --serve`
-    #[arg(long, value_name = "HOST:PORT", value_parser = reduce::host, requires = "token", conflicts_with = "WorkloadFlags")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = runner::host, requires = "token", conflicts_with = "WorkloadFlags")]
     from: Option<String>,
     /// The token that it printed
     #[arg(long, requires = "from", value_parser = clap::builder::NonEmptyStringValueParser::new())]

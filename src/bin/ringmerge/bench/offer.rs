@@ -9,16 +9,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ringmerge::format::{Codec, MapOutputWriter};
+use ringmerge::job::digest::Totals;
+use ringmerge::job::runner::{Plan, Tuning, Work};
+use ringmerge::job::set;
+use ringmerge::job::units::MIB;
+use ringmerge::job::{JobDir, MANIFEST_FILE, Overrides, SECRET_FILE};
 use ringmerge::serve::MapFiles;
 use ringmerge::{Job, Node, Order, Shuffle, Source};
 use serde::{Deserialize, Serialize};
 
 use super::workload::Shape;
-use crate::digest::Totals;
-use crate::job::{JobDir, MANIFEST_FILE, Overrides, SECRET_FILE};
-use crate::reduce::{Plan, Tuning, Work};
-use crate::set;
-use crate::units::MIB;
 
 /// Every workload is served under this id, so that a client needs only the token.
 pub const JOB_ID: &str = "job_bench";

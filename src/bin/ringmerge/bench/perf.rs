@@ -5,8 +5,7 @@ use std::io::{Read, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::exit::usage;
+use ringmerge::job::error::usage;
 
 pub struct PerfControl {
     commands: File,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use ringmerge::Snapshot;
+use ringmerge::job::runner::{self, PartitionReport};
 use ringmerge::report::Backend;
 use serde::Serialize;
 
@@ -11,7 +12,6 @@ use super::limits::Limits;
 use super::machine::{Machine, Placement};
 use super::verdict::{Resource, Verdict};
 use super::workload::Shape;
-use crate::reduce::{self, PartitionReport};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -75,7 +75,7 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn of(report: &reduce::Report) -> Self {
+    pub fn of(report: &runner::Report) -> Self {
         let partitions = report.partitions.iter();
         let shuffle_s: f64 = partitions.clone().map(|partition| partition.shuffle_s).sum();
         let reduce_s: f64 = partitions.clone().map(|partition| partition.reduce_s).sum();

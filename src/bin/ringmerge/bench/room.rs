@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use ringmerge::Node;
+use ringmerge::job::error::usage;
+use ringmerge::job::runner::Tuning;
+use ringmerge::job::units::{MEMORY_BYTES_MIN, show_bytes};
 
 use super::workload::Shape;
-use crate::exit::usage;
-use crate::reduce::Tuning;
-use crate::units::{MEMORY_BYTES_MIN, show_bytes};
 
 /// A directory, a `file.out` and an index, each of at least one block.
 const MAP_BYTES: u64 = 3 * 4096;

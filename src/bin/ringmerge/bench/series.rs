@@ -13,11 +13,10 @@ use anyhow::{Context, Result, anyhow};
 use hdrhistogram::Histogram;
 use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
+use ringmerge::job::error::{Stdout, usage};
 use ringmerge::report::Percentiles;
 use ringmerge::{Node, Snapshot};
 use serde_json::json;
-
-use crate::exit::{Stdout, usage};
 
 /// A node's figures, and when they were read.
 pub struct Reading {

@@ -15,19 +15,19 @@ use nix::sys::signal::{Signal, kill};
 use nix::time::ClockId;
 use nix::unistd::Pid;
 use ringmerge::NodeBuilder;
+use ringmerge::job::error::{Stdout, usage};
+use ringmerge::job::interrupt::{Hook, Interrupt};
+use ringmerge::job::runner::Tuning;
+use ringmerge::job::set;
+use ringmerge::job::{JobDir, MANIFEST_FILE, Overrides};
 use ringmerge::serve::{Server, ServerBuilder};
 
 use super::limits::Drain;
 use super::offer::{self, JOB_ID, Offer};
 use super::workload::WorkloadFlags;
 use super::{Ticket, room};
-use crate::exit::{Stdout, usage};
 use crate::generate::generate;
-use crate::interrupt::{Hook, Interrupt};
-use crate::job::{JobDir, MANIFEST_FILE, Overrides};
-use crate::reduce::Tuning;
 use crate::serve::listen_error;
-use crate::set;
 
 /// Serves until a signal comes. Prints the other end's command once it can be run.
 pub fn serve(

@@ -2,11 +2,11 @@
 
 use std::fmt::{self, Formatter};
 
+use ringmerge::job::units::{show_bytes, show_count};
 use ringmerge::report::{Backend, StageName};
 
 use super::report::{Measurement, Report, Spread};
 use super::verdict::{Load, Resource, Verdict, show_rate};
-use crate::units::{show_bytes, show_count};
 
 /// Other processes get a line once they have used this many cores.
 const OTHER_CORES_SHOWN_MIN: f64 = 0.3;

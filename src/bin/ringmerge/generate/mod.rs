@@ -11,12 +11,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Context, Result};
 use fastrand::Rng;
 use ringmerge::format::Codec;
+use ringmerge::job::digest::Totals;
+use ringmerge::job::error::{Stdout, usage};
+use ringmerge::job::interrupt::Interrupt;
+use ringmerge::job::parallel;
+use ringmerge::job::units;
+use ringmerge::job::{self, NewJob, SortBuffer};
 
-use crate::digest::Totals;
-use crate::exit::{Stdout, usage};
-use crate::interrupt::Interrupt;
-use crate::job::{self, NewJob, SortBuffer};
-use crate::{parallel, progress, units};
+use crate::progress;
 pub use workload::Workload;
 use workload::{Records, Shape};
 

@@ -2,8 +2,7 @@
 
 use fastrand::Rng;
 use ringmerge::format::Writable;
-
-use crate::job::text_partition;
+use ringmerge::job::text_partition;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Workload {

@@ -12,12 +12,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use indicatif::HumanCount;
 use ringmerge::format::{IndexEntry, Writable};
+use ringmerge::job::error::{Stdout, Usage, usage};
+use ringmerge::job::interrupt::Interrupt;
+use ringmerge::job::units::{show_bytes, show_count};
+use ringmerge::job::{self, JobDir, Overrides, Properties, RecordFormat};
 use ringmerge::serve::MapFiles;
 
-use crate::exit::{self, usage};
-use crate::interrupt::Interrupt;
-use crate::job::{self, JobDir, Overrides, Properties, RecordFormat};
-use crate::units::{show_bytes, show_count};
+use crate::exit;
 
 /// Beyond this many maps, only `--maps` lists them.
 const LISTED_MAPS_MAX: usize = 32;
@@ -96,7 +97,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         interrupt.check()?;
         match survey.map(&files) {
             Ok(sizes) => maps.push((name, sizes)),
-            Err(error) if error.is::<exit::Usage>() || exit::is_closed_stdout(&error) => {
+            Err(error) if error.is::<Usage>() || exit::is_closed_stdout(&error) => {
                 return Err(error);
             }
             Err(error) => exit::warn(format_args!("map {name}: {error:#}")),
@@ -104,9 +105,9 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     }
     let damaged = map_count - maps.len();
     if !args.records {
-        survey.print(&subject.title, &maps, damaged).context(exit::Stdout)?;
+        survey.print(&subject.title, &maps, damaged).context(Stdout)?;
     }
-    survey.out.flush().context(exit::Stdout)?;
+    survey.out.flush().context(Stdout)?;
     ensure!(
         damaged == 0,
         "{damaged} of {} failed verification",
@@ -201,7 +202,7 @@ impl Survey<'_> {
             line.push(b'\t');
             value_type.print(value, &mut line)?;
             line.push(b'\n');
-            self.out.write_all(&line).context(exit::Stdout)
+            self.out.write_all(&line).context(Stdout)
         })
     }
 

@@ -10,8 +10,7 @@ use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Take};
 use anyhow::{Context, Result, bail, ensure};
 use ringmerge::format::ifile::{self, Parsed};
 use ringmerge::format::{Codec, DecodeReader, IndexEntry, Writable, quote};
-
-use crate::job::{Comparator, RecordFormat};
+use ringmerge::job::{Comparator, RecordFormat};
 
 const CHECKSUM_BYTES: u64 = 4;
 const RECORD_BYTES_MAX: usize = 1 << 30;

@@ -1,27 +1,23 @@
-//! `ringmerge reduce`: flags become a [`Plan`], which runs on a node and gives a [`Report`].
+//! `ringmerge reduce`: runs a [`Plan`], and shows its progress and its report.
 
-mod audit;
-mod explain;
-mod plan;
-mod report;
-mod run;
-mod tuning;
-mod turns;
-mod watch;
+mod console;
+mod text;
 
+use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use ringmerge::job::error::Stdout;
+use ringmerge::job::interrupt::Interrupt;
+use ringmerge::job::runner::{Plan, Tuning, Work, run_plan};
+use ringmerge::job::{JobDir, Overrides};
 
-use crate::interrupt::Interrupt;
-use crate::job::{JobDir, Overrides};
 use crate::report_file::ReportFile;
 use crate::trace::{self, Trace};
-pub use plan::{Plan, ReducerName, Work, host};
-pub use report::{PartitionReport, Report};
-pub use run::run_plan;
-pub use tuning::{Io, Tuning};
+pub use console::Console;
+use text::Text;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,13 +51,18 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
 
     let node = args.tuning.start_node(&plan)?;
     let trace = args.trace.as_deref().map(Trace::create).transpose()?;
-    let report: Report = trace::record(trace.as_ref(), &node, || {
-        run_plan(&plan, &args.tuning, &node, is_watched, interrupt)
-    })?;
+    // Not `Stdout` itself, which looks for line ends in everything that it is given.
+    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned().context(Stdout)?);
+    let console = Console::new(is_watched);
+    let report = trace::record(trace.as_ref(), &node, || {
+        run_plan(&plan, &args.tuning, &node, Box::new(stdout), console.clone(), interrupt)
+    });
+    console.clear();
+    let report = report?;
     trace.map(Trace::finish).transpose()?;
     // Digests that were asked for have to be shown somewhere.
     if args.verbose || is_watched || (args.work.digest && report_file.is_none() && !args.quiet) {
-        let _ = io::stderr().write_all(report.to_string().as_bytes());
+        let _ = io::stderr().write_all(Text(&report).to_string().as_bytes());
     }
     report_file.map_or(Ok(()), |file| file.write(&report))
 }

@@ -5,12 +5,12 @@
 //! says how near its limit it ran.
 
 use ringmerge::Snapshot;
+use ringmerge::job::units::{show_bytes, show_count};
 use ringmerge::report::StageName;
 use serde::Serialize;
 
 use super::limits::{Limits, Rates};
 use super::offer::Offer;
-use crate::units::{show_bytes, show_count};
 
 /// A resource that needs less of a run than this is not what holds it up.
 const NEAR_LIMIT: f64 = 0.5;

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use walkdir::WalkDir;
 
 use super::maps::{AttemptId, DATA_FILE, INDEX_FILE, Map, Maps, Place};
-use crate::exit::usage;
+use crate::job::error::usage;
 
 /// An attempt's directory, and which of the two files are in it.
 struct Sighting {

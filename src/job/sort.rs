@@ -5,7 +5,8 @@
 use std::io::{self, Write};
 
 use clap::builder::RangedI64ValueParser;
-use ringmerge::format::{MapOutputWriter, Writable};
+
+use crate::format::{MapOutputWriter, Writable};
 
 pub const PARTITIONS_MAX: u32 = 250_000;
 

@@ -4,43 +4,41 @@
 //! error, or a signal, cancels all the others.
 
 use std::cmp::Ordering::Equal;
-use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
-use ringmerge::reduce::builtin::{self, PipeEvent, ReducerError};
-use ringmerge::reduce::output::{OutputDir, OutputError, Sink};
-use ringmerge::{Error, Groups, Inputs, Job, Node, Record, Shuffle, Source};
 
 use super::audit::Audit;
 use super::plan::{OutputFiles, Reducer, Servers};
 use super::report::{PartitionReport, Report, Stopwatch};
 use super::turns::Turns;
-use super::watch::Watch;
+use super::watch::{Observer, Watch};
 use super::{Plan, Tuning, explain};
-use crate::exit::Stdout;
-use crate::interrupt::Interrupt;
-use crate::{job, parallel, set};
+use crate::job::interrupt::Interrupt;
+use crate::job::{self, parallel, set};
+use crate::reduce::builtin::{self, PipeEvent, ReducerError};
+use crate::reduce::output::{OutputDir, OutputError, Sink};
+use crate::{Error, Groups, Inputs, Job, Node, Record, Shuffle, Source};
 
-/// Runs as many partitions at once as `node` admits. Its counters in the report are those since
+/// Runs as many partitions at once as `node` admits. Without output files, records go to `stdout`.
+///
+/// The node's counters in the report are those since
 /// it started, so a run that is to be measured wants a node of its own.
 pub fn run_plan(
     plan: &Plan,
     tuning: &Tuning,
     node: &Node,
-    shows_progress: bool,
+    stdout: Box<dyn Write + Send>,
+    observer: Arc<dyn Observer>,
     interrupt: &Interrupt,
 ) -> Result<Report> {
     let stopwatch = Stopwatch::start();
     let numbers = plan.partitions.numbers();
-    // Not `Stdout` itself, which looks for line ends in everything that it is given.
-    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned().context(Stdout)?);
     let create = |files: &OutputFiles| {
         OutputDir::create(&files.dir, plan.partitions, &files.stem, plan.format.suffix())
             .map_err(explain::output_dir_error)
@@ -51,7 +49,7 @@ pub fn run_plan(
         node,
         files: plan.files.as_ref().map(create).transpose()?,
         stdout: Arc::new(Turns::new(stdout, numbers.start)),
-        watch: Arc::new(Watch::new(numbers.len(), shows_progress)),
+        watch: Arc::new(Watch::new(numbers.len(), observer)),
     };
     let stop = run.stopper();
     let _hook = interrupt.on_signal(move || stop(anyhow!("interrupted")));
@@ -59,7 +57,7 @@ pub fn run_plan(
     let workers = node.snapshot().settings.concurrent_reduces.min(numbers.len());
     let waiting = Mutex::new(numbers);
     let work = || parallel::run("reducer", workers, || Ok(run.work(&waiting)));
-    let by_worker = match shows_progress {
+    let by_worker = match run.watch.observer.wants_progress() {
         true => parallel::sampling(Watch::REDRAW, || run.watch.redraw(), work),
         false => work(),
     };
@@ -79,7 +77,7 @@ struct Run<'a> {
     tuning: &'a Tuning,
     node: &'a Node,
     files: Option<OutputDir>,
-    stdout: Arc<Turns<File>>,
+    stdout: Arc<Turns<Box<dyn Write + Send>>>,
     watch: Arc<Watch>,
 }
 
@@ -226,7 +224,7 @@ impl Run<'_> {
                 let on_event = |event: PipeEvent| match event {
                     PipeEvent::Counter { group, name, amount } => report.count(group, name, amount),
                     PipeEvent::Status(status) => report.status = Some(status.into()),
-                    PipeEvent::Log(line) => watch.log(line),
+                    PipeEvent::Log(line) => watch.observer.log(line),
                 };
                 pipe.run(&mut groups, partition, &mut sink, observe, on_event)?;
             }

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use ringmerge::format::Codec;
-use ringmerge::{Error, IoMode, Node, NodeBuilder};
 
 use super::Plan;
-use crate::exit::usage;
-use crate::set;
-use crate::units::{self, Cores, MEMORY_BYTES_MIN, MIB};
+use crate::format::Codec;
+use crate::job::error::usage;
+use crate::job::set;
+use crate::job::units::{self, Cores, MEMORY_BYTES_MIN, MIB};
+use crate::{Error, IoMode, Node, NodeBuilder};
 
 /// Partitions run side by side only while each has this much of the budget.
 const REDUCE_BYTES_MIN: u64 = 32 * MIB;

@@ -7,11 +7,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ringmerge::Order;
-use ringmerge::format::{Codec, KeyFields, Writable};
 
 use super::properties::{self as names, Properties};
-use crate::exit::usage;
+use crate::Order;
+use crate::format::{Codec, KeyFields, Writable};
+use crate::job::error::usage;
 
 const LONG_DECREASING: &str = "org.apache.hadoop.io.LongWritable$DecreasingComparator";
 const KEY_FIELDS: &str = "org.apache.hadoop.mapreduce.lib.partition.KeyFieldBasedComparator";

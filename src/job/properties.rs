@@ -8,9 +8,9 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
-use ringmerge::format::Codec;
 
-use crate::exit::usage;
+use crate::format::Codec;
+use crate::job::error::usage;
 
 /// Hadoop's own bound on substitutions in one value, which also ends cycles.
 const SUBSTITUTIONS_MAX: usize = 20;
@@ -72,7 +72,7 @@ impl Properties {
 
     /// Sets every property of a `job.xml`.
     pub fn load_xml(&mut self, path: &Path) -> Result<()> {
-        let loaded = super::read_text(path).and_then(|text| self.parse_xml(&text));
+        let loaded = super::text_file::read_text(path).and_then(|text| self.parse_xml(&text));
         loaded.map_err(|error| usage!("--conf {}: {error:#}", path.display()))
     }
 

@@ -7,8 +7,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use ringmerge::format::{IndexEntry, index};
-use ringmerge::serve::MapFiles;
+
+use crate::format::{IndexEntry, index};
+use crate::serve::MapFiles;
 
 pub const DATA_FILE: &str = "file.out";
 pub const INDEX_FILE: &str = "file.out.index";
@@ -27,7 +28,7 @@ impl<'a> AttemptId<'a> {
         let (job, numbers) = id.strip_prefix("attempt_")?.rsplit_once("_m_")?;
         let (task, attempt) = numbers.split_once('_')?;
         let parsed = Self { job, task: task.parse().ok()?, attempt: attempt.parse().ok()? };
-        ringmerge::format::shuffle::is_valid_id(id).then_some(parsed)
+        crate::format::shuffle::is_valid_id(id).then_some(parsed)
     }
 }
 

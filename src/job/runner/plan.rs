@@ -6,16 +6,16 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ringmerge::Order;
-use ringmerge::format::{Codec, Writable};
-use ringmerge::reduce::builtin::{Pipe, Sum};
-use ringmerge::reduce::output::{Format, PartFile, Partitions};
 
 use super::turns;
-use crate::exit::usage;
+use crate::Order;
+use crate::format::{Codec, Writable};
+use crate::job::error::usage;
 use crate::job::properties as names;
+use crate::job::units::{local_dir, show_count};
 use crate::job::{Comparator, JobDir, Properties, RecordFormat};
-use crate::units::{local_dir, show_count};
+use crate::reduce::builtin::{Pipe, Sum};
+use crate::reduce::output::{Format, PartFile, Partitions};
 
 const OLD_REDUCER_CLASS: &str = "mapred.reducer.class";
 const OLD_OUTPUT_FORMAT: &str = "mapred.output.format.class";

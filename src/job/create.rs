@@ -10,15 +10,15 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use ringmerge::format::{Codec, MapOutputWriter, Writable};
 
 use super::manifest::{MANIFEST_FILE, Manifest};
 use super::maps::{DATA_FILE, INDEX_FILE, Place};
 use super::{SECRET_FILE, SortBuffer};
-use crate::digest::Totals;
-use crate::exit::usage;
-use crate::interrupt::{Hook, Interrupt};
-use crate::units::{show_bytes, show_count};
+use crate::format::{Codec, MapOutputWriter, Writable};
+use crate::job::digest::Totals;
+use crate::job::error::usage;
+use crate::job::interrupt::{Hook, Interrupt};
+use crate::job::units::{show_bytes, show_count};
 
 pub struct NewJob {
     dir: PathBuf,

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use ringmerge::format::shuffle::is_valid_id;
 use serde::{Deserialize, Serialize};
 
 use super::maps::{AttemptId, Map, Maps, Place};
 use super::properties::{self as names, Properties};
+use crate::format::shuffle::is_valid_id;
 
 pub const MANIFEST_FILE: &str = "job.json";
 
@@ -29,7 +29,7 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn read(path: &Path) -> Result<Self> {
-        let manifest: Self = serde_json::from_str(&super::read_text(path)?)?;
+        let manifest: Self = serde_json::from_str(&super::text_file::read_text(path)?)?;
         // Both become parts of paths, and the job's id part of each request.
         let (job_id, user) = (&manifest.job_id, &manifest.user);
         ensure!(

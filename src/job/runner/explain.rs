@@ -3,12 +3,12 @@
 use std::io::ErrorKind::{AlreadyExists, NotADirectory, PermissionDenied, ReadOnlyFilesystem};
 
 use anyhow::{Error as Failure, anyhow};
-use ringmerge::reduce::builtin::ReducerError;
-use ringmerge::reduce::output::OutputError;
-use ringmerge::{Damage, Error};
 
 use super::Plan;
-use crate::exit::{Stdout, usage};
+use crate::job::error::{Stdout, usage};
+use crate::reduce::builtin::ReducerError;
+use crate::reduce::output::OutputError;
+use crate::{Damage, Error};
 
 pub fn reducer_error(plan: &Plan, error: ReducerError) -> Failure {
     match error {

@@ -2,10 +2,9 @@
 
 use std::cmp::Ordering::{Equal, Less};
 
-use ringmerge::Order;
-
 use super::report::PartitionReport;
-use crate::digest::Digester;
+use crate::Order;
+use crate::job::digest::Digester;
 
 pub struct Audit {
     digester: Digester,

@@ -1,4 +1,4 @@
-//! Job directories: reading one, with its settings, and writing one.
+//! A job's directory, with its maps and its settings.
 //!
 //! ```text
 //! job.json    optional: without it the maps are discovered and the settings must be given
@@ -6,32 +6,21 @@
 //! usercache/<user>/appcache/<application id>/output/<map attempt id>/file.out[.index]
 //! ```
 
-mod create;
-mod discover;
-mod manifest;
-mod maps;
-pub mod properties;
-mod settings;
-mod sort;
-
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::exit::usage;
-pub use create::{NewJob, summary};
-pub use manifest::MANIFEST_FILE;
-use manifest::Manifest;
-pub use maps::{Maps, read_index};
-pub use properties::Properties;
-pub use settings::{Comparator, Overrides, RecordFormat};
-pub use sort::{SortBuffer, partition_count, text_partition};
+use super::error::usage;
+use super::manifest::{MANIFEST_FILE, Manifest};
+use super::maps::Maps;
+use super::properties::{self, Properties};
+use super::settings::Overrides;
+use super::text_file::read_bounded;
+use super::{discover, sort};
 
 pub const SECRET_FILE: &str = "secret";
 const SECRET_BYTES_MAX: u64 = 4096;
-const SETTINGS_BYTES_MAX: u64 = 1 << 30;
 
 pub struct JobDir {
     pub dir: PathBuf,
@@ -119,19 +108,4 @@ impl JobDir {
             path.display()
         ))
     }
-}
-
-fn read_bounded(path: &Path, bytes_max: u64) -> Result<Vec<u8>> {
-    let file = File::open(path)?;
-    let mut bytes = Vec::with_capacity(file.metadata()?.len().min(bytes_max) as usize + 1);
-    file.take(bytes_max + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= bytes_max, "it is larger than {bytes_max} bytes");
-    Ok(bytes)
-}
-
-/// Reads a settings file: UTF-8, or what its byte-order mark says.
-fn read_text(path: &Path) -> Result<String> {
-    let bytes = read_bounded(path, SETTINGS_BYTES_MAX)?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    (!malformed).then(|| text.into_owned()).context("it is not UTF-8 text; save it as UTF-8")
 }

@@ -4,24 +4,31 @@
 //! later. The errors that this causes are dropped, so the one that is kept is the cause.
 
 use std::collections::{BTreeMap, HashSet};
-use std::io::{self, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Error, Result};
-use indicatif::ProgressBar;
 use parking_lot::Mutex;
-use ringmerge::report::Phase;
-use ringmerge::{Control, FetchFailure, Progress};
 
-use crate::units::show_bytes;
-use crate::{exit, progress};
+use crate::{Control, FetchFailure, Progress};
 
-const STEPS: u64 = 1000;
 /// A network that is down need not be reported host by host.
 const WARNED_HOSTS_MAX: usize = 10;
 
+/// Is told what a run has to say while it runs.
+pub trait Observer: Send + Sync {
+    /// A problem that does not end the run.
+    fn warn(&self, message: &str);
+    /// A line of a Streaming reducer's stderr.
+    fn log(&self, line: &str);
+    /// Whether to call [`Self::progress`], which takes a thread.
+    fn wants_progress(&self) -> bool;
+    /// The share of the whole run that is done, and the lowest partition that is running.
+    fn progress(&self, share: f64, partition: u32, progress: &Progress);
+}
+
 pub struct Watch {
-    bar: ProgressBar,
+    pub observer: Arc<dyn Observer>,
     partitions: usize,
     state: Mutex<State>,
 }
@@ -37,12 +44,8 @@ struct State {
 impl Watch {
     pub const REDRAW: Duration = Duration::from_millis(100);
 
-    pub fn new(partitions: usize, is_shown: bool) -> Self {
-        let bar = match is_shown {
-            true => progress::bar("{elapsed:>4} [{bar:24}] {percent:>3}% {wide_msg}", Some(STEPS)),
-            false => ProgressBar::hidden(),
-        };
-        Self { bar, partitions, state: Mutex::default() }
+    pub fn new(partitions: usize, observer: Arc<dyn Observer>) -> Self {
+        Self { observer, partitions, state: Mutex::default() }
     }
 
     pub fn join(&self, partition: u32, control: Control) {
@@ -69,9 +72,8 @@ impl Watch {
         self.state.lock().error.is_some()
     }
 
-    /// Clears the bar, and gives the first error.
+    /// Gives the first error.
     pub fn finish(&self) -> Result<()> {
-        self.bar.finish_and_clear();
         self.state.lock().error.take().map_or(Ok(()), Err)
     }
 
@@ -82,14 +84,8 @@ impl Watch {
             warned.len() < WARNED_HOSTS_MAX && warned.insert(host.to_string())
         };
         if is_news {
-            self.bar
-                .suspend(|| exit::warn(format_args!("{attempt} from {host}: {problem}; retrying")));
+            self.observer.warn(&format!("{attempt} from {host}: {problem}; retrying"));
         }
-    }
-
-    /// Passes on a line of a Streaming reducer's stderr.
-    pub fn log(&self, line: &str) {
-        let _ = self.bar.suspend(|| io::stderr().write_all(format!("{line}\n").as_bytes()));
     }
 
     pub fn redraw(&self) {
@@ -99,9 +95,8 @@ impl Watch {
         let done = state.done as f64
             + running.iter().map(|(_, progress)| share_done(progress)).sum::<f64>();
         drop(state);
-        self.bar.set_position((done / self.partitions as f64 * STEPS as f64) as u64);
         if let Some((partition, progress)) = running.first() {
-            self.bar.set_message(format!("partition {partition}: {}", activity(progress)));
+            self.observer.progress(done / self.partitions as f64, *partition, progress);
         }
     }
 }
@@ -109,17 +104,4 @@ impl Watch {
 /// The fetch counts for one half, and the final merge for the other.
 fn share_done(progress: &Progress) -> f64 {
     (f64::from(progress.maps_done) / f64::from(progress.maps.max(1)) + progress.reduced) / 2.0
-}
-
-fn activity(progress: &Progress) -> String {
-    let Progress { maps, maps_done, fetch_failures, .. } = progress;
-    let bytes = show_bytes(progress.stored_bytes);
-    match progress.phase {
-        Phase::Queued | Phase::Fetching if *fetch_failures > 0 => {
-            format!("{maps_done} of {maps} maps, {bytes}; failed fetches: {fetch_failures}")
-        }
-        Phase::Queued | Phase::Fetching => format!("{maps_done} of {maps} maps, {bytes}"),
-        Phase::Merging => format!("merging {bytes}"),
-        Phase::Reducing | Phase::Done => format!("reducing {bytes}"),
-    }
 }

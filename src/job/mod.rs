@@ -1,0 +1,35 @@
+//! Hadoop jobs: their settings, their map outputs, and a run over all their partitions.
+//!
+//! This is the product behind the `ringmerge` command, and no part of the library's stable API.
+
+mod create;
+pub mod digest;
+mod dir;
+mod discover;
+pub mod error;
+pub mod interrupt;
+mod manifest;
+mod maps;
+pub mod parallel;
+pub mod properties;
+pub mod runner;
+mod settings;
+mod sort;
+mod text_file;
+pub mod units;
+
+pub use create::{NewJob, summary};
+pub use dir::{JobDir, SECRET_FILE};
+pub use manifest::MANIFEST_FILE;
+pub use maps::{Maps, read_index};
+pub use properties::Properties;
+pub use settings::{Comparator, Overrides, RecordFormat};
+pub use sort::{SortBuffer, partition_count, text_partition};
+
+/// Applies a builder's `setter` if the flag was given, so that defaults stay the library's.
+pub fn set<B, T>(builder: B, flag: Option<T>, setter: impl FnOnce(B, T) -> B) -> B {
+    match flag {
+        Some(value) => setter(builder, value),
+        None => builder,
+    }
+}
