@@ -18,7 +18,8 @@ use tracing::Instrument;
 use super::landing::{CHECKSUM_BYTES, Lengths};
 use super::{Arrival, Feed, Intake, Landing, Refusal};
 use crate::error::{Damage, Error, Result};
-use crate::format::{IndexEntry, index};
+use crate::format::IndexEntry;
+use crate::format::index::IndexFile;
 use crate::io::{Disk, DiskFile, FileRange, Piece};
 use crate::report::{Latency, Meter};
 
@@ -101,15 +102,15 @@ impl Loader<'_> {
         let mut path = data.as_os_str().to_owned();
         path.push(".index");
         let path = Path::new(&path);
-        let bytes = File::open(path).and_then(index::load);
-        let bytes = bytes.map_err(|cause| self.unreadable(path, cause))?;
-        let entry = index::parse(&bytes).map_err(Damage::Index).and_then(|entries| {
-            entries
-                .get(partition as usize)
-                .copied()
-                .ok_or(Damage::NoPartition { partition, partitions: entries.len() })
-        });
-        entry.map_err(|damage| Refusal::Damaged(damage).into_error(self.map, path.display()))
+        let damaged = |damage| Refusal::Damaged(damage).into_error(self.map, path.display());
+        let failed = |cause: io::Error| match cause.downcast() {
+            Ok(error) => damaged(Damage::Index(error)),
+            Err(cause) => self.unreadable(path, cause),
+        };
+        let index = IndexFile::open(path, None).map_err(failed)?;
+        let partitions = index.partitions as usize;
+        let entry = index.entry(partition).map_err(failed)?;
+        entry.ok_or_else(|| damaged(Damage::NoPartition { partition, partitions }))
     }
 
     async fn file(&self, path: &Path, entry: IndexEntry) -> Result<Arrival, Refusal> {
