@@ -78,6 +78,8 @@ pub use error::{Damage, Error, Result};
 #[cfg(feature = "net")]
 pub use fetch::shuffle::{FailureKind, FetchFailure, Shuffle};
 pub use fetch::{Lengths, MapWriter};
+#[cfg(feature = "net")]
+pub use format::shuffle::HmacAlgorithm;
 pub use merge::{Cursor, Emitter, Merge, MergeError, Merged, Order, Record};
 pub use node::{Inputs, IoMode, Job, Node, NodeBuilder, Source};
 pub use reduce::groups::{Control, Group, Groups};

@@ -14,6 +14,11 @@ pub enum FormatError {
     /// A name or class that is no [`Codec`].
     #[error("unsupported codec {0:?}; the supported ones are {names}, or their Java classes", names = list(&Codec::ALL))]
     UnknownCodec(String),
+    /// A name that is no HMAC algorithm of the JDK.
+    #[error(
+        "unsupported HMAC algorithm {0:?}; the supported ones are the JDK's, such as HmacSHA1, HmacSHA256 and HmacSHA3-512"
+    )]
+    UnknownHmac(String),
     /// Zstandard data, in a build that leaves that codec out.
     #[error("this build has no zstd codec; rebuild ringmerge with the `zstd` feature")]
     ZstdNotBuilt,

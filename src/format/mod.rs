@@ -13,6 +13,8 @@ pub(crate) mod sequence;
 #[cfg(feature = "net")]
 #[doc(hidden)]
 pub mod shuffle;
+#[cfg(feature = "net")]
+mod signature;
 pub mod vint;
 mod writable;
 

@@ -9,10 +9,7 @@
 
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use hmac::{Hmac, KeyInit, Mac};
-use sha1::Sha1;
-
+pub use super::signature::{HmacAlgorithm, Secret};
 use super::{FormatError, Writable, quote, vint};
 
 /// The longest request line that Hadoop's server reads.
@@ -23,15 +20,6 @@ pub const HEAD_BYTES_MAX: usize = 4096;
 const ID_BYTES_MAX: usize = 1000;
 const RETRY_AFTER_DEFAULT_MS: u64 = 1000;
 
-fn mac(secret: &[u8], message: &str) -> Hmac<Sha1> {
-    let mac = Hmac::<Sha1>::new_from_slice(secret).expect("HMAC takes a key of any length");
-    mac.chain_update(message)
-}
-
-fn sign(secret: &[u8], message: &str) -> String {
-    BASE64_STANDARD.encode(mac(secret, message).finalize().into_bytes())
-}
-
 /// The value of the first header of this name, if it is text.
 pub(crate) fn header<'a>(headers: &[httparse::Header<'a>], name: &str) -> Option<&'a str> {
     let header = headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?;
@@ -39,19 +27,23 @@ pub(crate) fn header<'a>(headers: &[httparse::Header<'a>], name: &str) -> Option
 }
 
 /// The `UrlHash` header. `port` is the one the server listens on.
-pub fn url_hash(secret: &[u8], port: u16, path_and_query: &str) -> String {
-    sign(secret, &format!("{port}{path_and_query}"))
+pub fn url_hash<'a>(secret: impl Into<Secret<'a>>, port: u16, path_and_query: &str) -> String {
+    secret.into().sign(&format!("{port}{path_and_query}"))
 }
 
 /// The `ReplyHash` header that answers a `UrlHash`.
-pub fn reply_hash(secret: &[u8], url_hash: &str) -> String {
-    sign(secret, url_hash)
+pub fn reply_hash<'a>(secret: impl Into<Secret<'a>>, url_hash: &str) -> String {
+    secret.into().sign(url_hash)
 }
 
 /// Whether `given` is the right `UrlHash`. The time taken does not tell how near it came.
-pub fn verify_url_hash(secret: &[u8], port: u16, path_and_query: &str, given: &[u8]) -> bool {
-    let expected = mac(secret, &format!("{port}{path_and_query}"));
-    BASE64_STANDARD.decode(given).is_ok_and(|given| expected.verify_slice(&given).is_ok())
+pub fn verify_url_hash<'a>(
+    secret: impl Into<Secret<'a>>,
+    port: u16,
+    path_and_query: &str,
+    given: &[u8],
+) -> bool {
+    secret.into().verify(&format!("{port}{path_and_query}"), given)
 }
 
 /// Whether a job or attempt id is safe in a URL and as a file name.
@@ -76,16 +68,17 @@ pub struct Request {
 ///
 /// # Panics
 /// If an id fails [`is_valid_id`].
-pub fn request(
+pub fn request<'a>(
     host: &str,
     port: u16,
-    secret: &[u8],
+    secret: impl Into<Secret<'a>>,
     job_id: &str,
     partition: u32,
     attempts: &[&str],
 ) -> Request {
     assert!(is_valid_id(job_id) && attempts.iter().all(|id| is_valid_id(id)));
     let target = format!("/mapOutput?job={job_id}&reduce={partition}&map={}", attempts.join(","));
+    let secret = secret.into();
     let url_hash = url_hash(secret, port, &target);
     let text = format!(
         "GET {target} HTTP/1.1\r\nHost: {}\r\nUrlHash: {url_hash}\r\n\

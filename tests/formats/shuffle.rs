@@ -86,3 +86,38 @@ fn failures_are_told_apart() {
     }
     assert!(is_valid_id(JOB) && !is_valid_id("") && !is_valid_id("../x"));
 }
+
+/// The signatures are those of the JDK's `javax.crypto.Mac`.
+#[test]
+fn every_hmac_algorithm_signs_as_java_does() {
+    const TARGET: &str = "/mapOutput?job=job_1_0001&reduce=0&map=attempt_1_0001_m_000000_0";
+    for (name, signature) in [
+        ("HmacMD5", "jo0V1wl3qPPm0BPbOg8DlA=="),
+        ("HmacSHA1", "h7JhRRGIi2BtCiSfabak5CPLuLM="),
+        ("HmacSHA224", "iJLSlHU5hUOkzRlxDHoWV67Q/2ZCAnVvKMa/sw=="),
+        ("HmacSHA256", "nqjRkYxvVWGdLZ4wnpH+UX2It5m8swtbrIRCxe8+UW4="),
+        ("HmacSHA384", "7U7N2ezefrgZgBTGSxitdoQX/LBZCmwlMmKcYPtB6dx1dvRlrmjxT5Am/WEuLMFx"),
+        (
+            "HmacSHA512",
+            "TPyoeCoZmQYNU1S+DYZ0mHcgsE7MJhT+TZie0yfie8bJyCdJtMisv8gQddYhRCJKxxwjKteXNkwC/5y98p1Mew==",
+        ),
+        ("HmacSHA512/224", "BnFM2FhRbWjWn3cPi/MXWgM+ZaqzUqh8fY9dsg=="),
+        ("HmacSHA512/256", "5wCJWdJchw2TcUANX8FtQuGNISU/zr5VBx2FolCwWBE="),
+        ("HmacSHA3-224", "8QmkC2i48FguKNOuyWpe4wPzzziozbIwhAhwlQ=="),
+        ("HmacSHA3-256", "2/aNWejb1B1jXDBzTiwNbnaXGKS35/b452wnVLCZxZI="),
+        ("HmacSHA3-384", "uGH57UsG/0oAZaqc0wqQhc9D8mXvFL1AuZUoMPKygp8vYWtSPlEj6RQmlVdyUb6Z"),
+        (
+            "HmacSHA3-512",
+            "KSwGvWQ5xD4iiWlRTeHj+MMdmMrcG5K5a3KUBJNp1gKB51s8S0YkmkGW9c83PTzMUv3wajOHTU6mr75nOKvAyw==",
+        ),
+    ] {
+        let secret = Secret { algorithm: name.to_uppercase().parse().unwrap(), key: b"secret" };
+        assert_eq!(url_hash(secret, 13562, TARGET), signature, "{name}");
+        assert!(verify_url_hash(secret, 13562, TARGET, signature.as_bytes()));
+        assert_eq!(
+            verify_url_hash(b"secret", 13562, TARGET, signature.as_bytes()),
+            name == "HmacSHA1"
+        );
+    }
+    assert_eq!("HmacSM3".parse::<HmacAlgorithm>(), Err(FormatError::UnknownHmac("HmacSM3".into())));
+}

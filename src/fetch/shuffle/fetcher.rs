@@ -115,7 +115,7 @@ impl Fetcher {
         let signed = shuffle::request(
             &request.host,
             port,
-            &settings.secret,
+            settings.secret(),
             &settings.job_id,
             settings.partition,
             &ids,
@@ -145,12 +145,13 @@ impl Fetcher {
 
             let lengths =
                 Lengths { stored_bytes: header.stored_bytes, raw_bytes: header.raw_bytes };
-            let arrival =
-                self.receive(&mut reader, &intake, request.attempts[0].map, lengths).await?;
+            let map = request.attempts[0].map;
+            let arrival = self.receive(&mut reader, &intake, map, lengths).await?;
             let now = network.now();
             self.meter.metrics().record(Latency::Fetch, now - std::mem::replace(&mut start, now));
             let is_first_copy = self.session.scheduler.lock().handle_delivered(request);
             if is_first_copy {
+                settings.on_fetched.iter().for_each(|on_fetched| on_fetched(map));
                 self.feed.deliver(arrival, &self.meter).await;
             }
         }

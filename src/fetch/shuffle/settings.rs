@@ -4,38 +4,53 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::format::shuffle::{HmacAlgorithm, Secret};
+
 type OnFailure = Arc<dyn Fn(&FetchFailure<'_>) + Send + Sync>;
+type OnFetched = Arc<dyn Fn(u32) + Send + Sync>;
 
 /// What a [`Job`](crate::Job) needs to fetch from Hadoop's ShuffleHandler, or from a server like it.
 #[derive(Clone)]
 pub struct Shuffle {
     pub(crate) job_id: String,
     pub(super) partition: u32,
-    pub(super) secret: Vec<u8>,
+    key: Vec<u8>,
+    algorithm: HmacAlgorithm,
     pub(super) read_timeout: Duration,
     pub(super) retry_for: Duration,
     pub(super) maps_can_rerun: bool,
     pub(super) on_failure: Option<OnFailure>,
+    pub(super) on_fetched: Option<OnFetched>,
 }
 
 impl Shuffle {
-    /// `secret` is the job token's raw HMAC-SHA1 key.
+    /// `secret` is the job token's raw HMAC key.
     pub fn new(job_id: impl Into<String>, partition: u32, secret: impl Into<Vec<u8>>) -> Self {
         Self {
             job_id: job_id.into(),
             partition,
-            secret: secret.into(),
+            key: secret.into(),
+            algorithm: HmacAlgorithm::default(),
             read_timeout: Duration::from_secs(60),
             retry_for: Duration::from_secs(180),
             maps_can_rerun: false,
             on_failure: None,
+            on_fetched: None,
         }
     }
 
+    /// The algorithm that the servers sign with. SHA-1 by default, as in Hadoop.
+    #[must_use]
+    pub fn hmac(mut self, algorithm: HmacAlgorithm) -> Self {
+        self.algorithm = algorithm;
+        self
+    }
+
     /// How long a connection may be silent, or take to open, before it is dropped. A minute by default.
+    /// Zero means no limit, as in Hadoop.
     #[must_use]
     pub fn read_timeout(mut self, timeout: Duration) -> Self {
-        self.read_timeout = timeout;
+        self.read_timeout = if timeout.is_zero() { Duration::MAX } else { timeout };
         self
     }
 
@@ -50,6 +65,7 @@ impl Shuffle {
 
     /// Says that the caller can have a failing map run again, and then adds the new attempt. Every
     /// failure is then retried for the whole of [`retry_for`](Self::retry_for), to give it time.
+    /// A failing host is asked for all of its maps without a pause, so that the caller hears of each.
     #[must_use]
     pub fn maps_can_rerun(mut self, can_rerun: bool) -> Self {
         self.maps_can_rerun = can_rerun;
@@ -64,6 +80,18 @@ impl Shuffle {
     ) -> Self {
         self.on_failure = Some(Arc::new(callback));
         self
+    }
+
+    /// Called with a map's number once its output has arrived whole, on a fetcher's thread. It must
+    /// not block.
+    #[must_use]
+    pub fn on_fetched(mut self, callback: impl Fn(u32) + Send + Sync + 'static) -> Self {
+        self.on_fetched = Some(Arc::new(callback));
+        self
+    }
+
+    pub(super) fn secret(&self) -> Secret<'_> {
+        Secret { algorithm: self.algorithm, key: &self.key }
     }
 }
 

@@ -20,6 +20,8 @@ pub(super) struct Host {
     pub requests: usize,
     pub failures: Failures,
     pub rests_until: Duration,
+    /// Whether, for as long as it fails, its fresh maps are asked for at once and in full requests.
+    pub is_surveyed: bool,
     /// How many requests it had room for at its last 429, and until when that is believed.
     crowded: Option<(usize, Duration)>,
     /// Whether it is among the scheduler's turns.
@@ -69,10 +71,13 @@ impl Host {
         if self.requests >= requests_max || !self.has_queue() {
             return Offer::Nothing;
         }
+        let has_fresh = !self.fresh.is_empty();
+        if has_fresh && self.is_surveyed && self.failures.count > 0 {
+            return Offer::Attempts(self.take_fresh(wanted, usize::MAX, ids_bytes_max));
+        }
         if now < self.rests_until {
             return Offer::NotBefore(self.rests_until);
         }
-        let has_fresh = !self.fresh.is_empty();
         match self.retries.first_entry() {
             Some(retry) if retry.key().0 <= now && !(has_fresh && self.fresh_goes_next) => {
                 self.fresh_goes_next = true;
@@ -81,7 +86,9 @@ impl Host {
             Some(retry) if !has_fresh => Offer::NotBefore(retry.key().0),
             _ => {
                 self.fresh_goes_next = false;
-                Offer::Attempts(self.take_fresh(wanted, share, ids_bytes_max))
+                // Requests shrink as the queue does, so that a host's connections end together.
+                let count = self.fresh.len().div_ceil(2 * share);
+                Offer::Attempts(self.take_fresh(wanted, count, ids_bytes_max))
             }
         }
     }
@@ -97,14 +104,12 @@ impl Host {
         }
     }
 
-    /// Requests shrink as the queue does, so that a host's connections end together.
     fn take_fresh(
         &mut self,
         wanted: &mut Wanted,
-        share: usize,
+        count: usize,
         ids_bytes_max: usize,
     ) -> VecDeque<Attempt> {
-        let count = self.fresh.len().div_ceil(2 * share);
         let (mut attempts, mut ids_bytes) = (VecDeque::new(), 0);
         while attempts.len() < count
             && let Some(attempt) = self.fresh.pop_front()

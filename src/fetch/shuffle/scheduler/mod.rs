@@ -228,6 +228,7 @@ impl Scheduler {
         let pause = retry_after.max(BUSY_PAUSE_MIN);
         host.rests_until = now.saturating_add(pause.min(self.rules.retry_for / 2));
         host.note_crowding(now + CROWDED_FOR);
+        host.is_surveyed = false;
         if busy_for > self.rules.retry_for {
             for attempt in refused.drain(..) {
                 if self.wanted.keep(&attempt) && !self.wanted.give_up(&attempt) {
@@ -250,6 +251,8 @@ impl Scheduler {
         let (rules, host) = (&self.rules, &mut self.hosts[index]);
         let is_strike = rules.is_strike(kind);
         let host_failing_for = host.failures.add(is_strike, now);
+        // The caller can have a lost map rerun only after it has heard of that map's failure.
+        host.is_surveyed = rules.maps_can_rerun && host.failures.count > 1;
         if !is_strike {
             host.rests_until = host.rests_until.max(now + rules.backoff(host.failures));
         }

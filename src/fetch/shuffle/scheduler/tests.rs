@@ -228,6 +228,22 @@ fn what_waiting_does_not_mend_fails_quickly_unless_the_map_can_be_rerun() {
 }
 
 #[test]
+fn a_caller_that_can_rerun_maps_hears_at_once_of_all_that_a_host_has_lost() {
+    for kind in [FailureKind::Connect, FailureKind::Server] {
+        let mut rig = Rig::on_one_host(2000);
+        rig.scheduler.rules.maps_can_rerun = true;
+        (0..6).for_each(|_| rig.fail_next(&failed(kind)).unwrap());
+        let heard: std::collections::HashSet<_> = rig.blamed.iter().map(|blame| blame.0).collect();
+        assert_eq!(heard.len(), 2000);
+        assert!(rig.now < BACKOFF_MAX);
+
+        // With nothing new to learn, the host is left to rest.
+        (0..20).for_each(|_| rig.fail_next(&failed(kind)).unwrap());
+        assert!(rig.now > 10 * BACKOFF_MAX);
+    }
+}
+
+#[test]
 fn a_429_delays_its_host_and_blames_nobody() {
     let mut rig = Rig::on_one_host(3);
     let other = rig.next();
