@@ -3,6 +3,7 @@
 //! Each drains a [`Groups`] and leaves its [`Sink`] for the caller to finish. Each shows every
 //! record to `observe` first; pass `|_| {}` and that compiles to nothing.
 
+mod decimal;
 mod pipe;
 mod sum;
 

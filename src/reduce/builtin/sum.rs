@@ -4,13 +4,14 @@
 //! times. That is why binary floats are refused and decimals in text are added exactly.
 
 use super::Total;
+use super::decimal::{self, Decimal, Unfit};
 use crate::format::{FormatError, Writable, quote, vint};
 use crate::{Emitter, Record};
 
 /// Adds up values of one type.
 ///
 /// `Int`, `Long`, `VInt` and `VLong` wrap around as Java's do. `Text` holds decimal numbers such as
-/// `-12` or `3.50`, which are added exactly, up to 38 digits.
+/// `-12`, `3.50` or `1e-05`, which are added exactly. The sum is written without an exponent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Sum {
     pub(super) key: Option<Writable>,
@@ -25,15 +26,18 @@ pub enum SumError {
     #[error("cannot sum {0} values; sum takes int, long, vint, vlong, or text that holds numbers")]
     Unsupported(Writable),
     /// A `Text` value that is no decimal number.
-    #[error("the value {value} of the key {key} is not a number such as 12 or -3.5")]
+    #[error("the value {value} of the key {key} is not a number such as 12, -3.5 or 1e-05")]
     NotANumber {
         /// The key, quoted.
         key: String,
         /// The value, quoted.
         value: String,
     },
-    /// A sum of `Text` values that cannot be held exactly.
-    #[error("the sum for the key {key} has more than 38 digits")]
+    /// A `Text` value that is too long to be added exactly.
+    #[error(
+        "a value of the key {key} has more than {} digits before or after its point",
+        decimal::PLACES_MAX
+    )]
     Overflow {
         /// The key, quoted.
         key: String,
@@ -165,77 +169,16 @@ impl Total for DecimalSum {
     fn add(&mut self, key: &[u8], value: &[u8]) -> Result<(), SumError> {
         let Self(sum, total) = self;
         let text = Writable::Text.payload(value).ok_or_else(|| sum.malformed(key, value))?;
-        match Decimal::parse(text).and_then(|number| total.plus(number).ok_or(Unfit::TooLong)) {
-            Ok(new_total) => *total = new_total,
-            Err(Unfit::TooLong) => {
-                return Err(SumError::Overflow { key: sum.quote_key(key) });
+        total.add(text).map_err(|unfit| match unfit {
+            Unfit::TooLong => SumError::Overflow { key: sum.quote_key(key) },
+            Unfit::NotANumber => {
+                SumError::NotANumber { key: sum.quote_key(key), value: quote(text) }
             }
-            Err(Unfit::NotANumber) => {
-                return Err(SumError::NotANumber { key: sum.quote_key(key), value: quote(text) });
-            }
-        }
-        Ok(())
+        })
     }
 
     fn take(&mut self, out: &mut Vec<u8>) {
-        let Decimal { units, scale } = std::mem::take(&mut self.1);
-        if scale == 0 {
-            return Writable::Text.serialize(itoa::Buffer::new().format(units).as_bytes(), out);
-        }
-        let sign = if units < 0 { "-" } else { "" };
-        let (units, one) = (units.unsigned_abs(), 10u128.pow(scale));
-        let text = format!("{sign}{}.{:02$}", units / one, units % one, scale as usize);
-        Writable::Text.serialize(text.as_bytes(), out);
-    }
-}
-
-/// `units / 10^scale`.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Decimal {
-    units: i128,
-    scale: u32,
-}
-
-enum Unfit {
-    NotANumber,
-    TooLong,
-}
-
-impl Decimal {
-    const DIGITS_MAX: usize = 38;
-
-    /// Digits with an optional sign and point. Blanks around them are ignored.
-    #[inline]
-    fn parse(text: &[u8]) -> Result<Self, Unfit> {
-        let (sign, text) = match text.trim_ascii() {
-            [b'-', rest @ ..] => (-1, rest),
-            [b'+', rest @ ..] | rest => (1, rest),
-        };
-        let mut parts = text.splitn(2, |&byte| byte == b'.');
-        let (whole, fraction) =
-            (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
-        let digits = || whole.iter().chain(fraction);
-        if digits().next().is_none() || !digits().all(u8::is_ascii_digit) {
-            return Err(Unfit::NotANumber);
-        }
-        let append =
-            |units: i128, digit: &u8| units.checked_mul(10)?.checked_add((digit - b'0').into());
-        match digits().try_fold(0, append) {
-            Some(units) if fraction.len() <= Self::DIGITS_MAX => {
-                Ok(Self { units: sign * units, scale: fraction.len() as u32 })
-            }
-            _ => Err(Unfit::TooLong),
-        }
-    }
-
-    #[inline]
-    fn plus(self, other: Self) -> Option<Self> {
-        let scale = self.scale.max(other.scale);
-        let units = |number: Self| match scale - number.scale {
-            0 => Some(number.units),
-            shift => number.units.checked_mul(10i128.pow(shift)),
-        };
-        Some(Self { units: units(self)?.checked_add(units(other)?)?, scale })
+        std::mem::take(&mut self.1).print(|text| Writable::Text.serialize(text, out));
     }
 }
 
@@ -286,6 +229,13 @@ mod tests {
             ("-0.05|0.01", "-0.04"),
             ("-0.0", "0.0"),
             ("9223372036854775807|1", "9223372036854775808"),
+            ("1e-05|2.5E+00", "2.50001"),
+            ("1e3|-1.5E2|.5e1|2.e0", "857"),
+            ("1.50e1|0e999", "15.0"),
+            ("1e40|1|-1e40", "1"),
+            ("-1e40|0.5", "-9999999999999999999999999999999999999999.5"),
+            ("1|-1.5e-40", "0.99999999999999999999999999999999999999985"),
+            ("1e-40|-1e-40", "0.0000000000000000000000000000000000000000"),
         ] {
             assert_eq!(text_sum(values).unwrap(), expected);
             assert_eq!(text_sum(expected).unwrap(), expected);
@@ -294,18 +244,30 @@ mod tests {
 
     #[test]
     fn text_that_is_no_number_is_named() {
-        for value in ["", "-", ".", "1e3", "1,5", "1.2.3", "--1", "1 2", "NaN"] {
+        for value in ["", "-", ".", "1e", "e3", "1e+", "1e1.5", "1e2e3", "1,5", "1.2.3", "--1", "1 2", "NaN"] {
             let error = text_sum(&format!("1|{value}")).unwrap_err().to_string();
             assert!(error.contains(&format!("{value:?} of the key \"key\"")), "{error}");
         }
-        let nines = "9".repeat(38);
-        for values in [
-            format!("{nines}|{nines}"),
-            format!("{nines}9"),
-            format!("{nines}|0.1"),
-            format!("0.0{nines}"),
-        ] {
-            assert!(matches!(text_sum(&values), Err(SumError::Overflow { .. })), "{values}");
+        for value in ["1e400", "1e-401", "1e99999999999999999999", &"9".repeat(401)] {
+            assert!(matches!(text_sum(value), Err(SumError::Overflow { .. })), "{value}");
+        }
+    }
+
+    #[test]
+    fn a_sum_of_partial_sums_is_the_sum_over_the_range_of_doubles() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for exponent_max in [3, 20, 40, 307].repeat(50) {
+            let values = Vec::from_iter((0..6).map(|_| {
+                let exponent = rng.i32(-exponent_max..exponent_max);
+                format!("{:e}", (rng.f64() - 0.5) * 10f64.powi(exponent))
+            }));
+            let whole = text_sum(&values.join("|")).unwrap();
+            let parts = values.chunks(2).rev().map(|pair| text_sum(&pair.join("|")).unwrap());
+            assert_eq!(text_sum(&Vec::from_iter(parts).join("|")).unwrap(), whole);
+
+            let floats = || values.iter().map(|value| value.parse::<f64>().unwrap());
+            let error = (whole.parse::<f64>().unwrap() - floats().sum::<f64>()).abs();
+            assert!(error <= 1e-14 * floats().map(f64::abs).sum::<f64>(), "{values:?}");
         }
     }
 }
