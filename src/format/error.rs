@@ -73,6 +73,20 @@ pub enum FormatError {
         /// The limit.
         state_bytes: usize,
     },
+    /// The system has no memory for a decoder.
+    #[error("no memory for a {0} decoder; raise the process's limit, or lower the budget")]
+    OutOfMemory(Codec),
+    /// A codec buffer that leaves no room for a chunk.
+    #[error(
+        "io.compression.codec.{codec}.buffersize is {buffer_bytes}; set it to {} or more",
+        Codec::BUFFER_BYTES_MIN
+    )]
+    BufferTooSmall {
+        /// Snappy or LZ4.
+        codec: Codec,
+        /// The size given.
+        buffer_bytes: usize,
+    },
     /// An IFile record with a negative length, or one beyond 32 bits.
     #[error(
         "a record claims a key of {key_bytes} bytes and a value of {value_bytes}; \

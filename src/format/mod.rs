@@ -18,8 +18,8 @@ mod signature;
 pub mod vint;
 mod writable;
 
-pub(crate) use codec::Encoder;
 pub use codec::{Codec, DecodeReader, Decoder};
+pub(crate) use codec::{Compression, Compressor, Encoder, Joiner, StreamCompressor};
 pub use error::{FormatError, quote};
 pub use index::IndexEntry;
 pub use key_fields::KeyFields;

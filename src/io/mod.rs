@@ -3,6 +3,7 @@
 //! Invariant: an operation owns its page, its file and its place in that file until its own
 //! completion. Whoever asked for it may be gone by then.
 
+mod appender;
 mod file;
 mod operation;
 mod reader;
@@ -10,6 +11,7 @@ mod ring;
 mod scratch;
 mod spool;
 
+pub(crate) use appender::Appender;
 pub(crate) use file::DiskFile;
 pub(crate) use operation::{Disk, DiskQueue};
 #[cfg(all(test, feature = "net"))]

@@ -70,8 +70,13 @@ pub fn text(payload: &str) -> Vec<u8> {
 }
 
 pub fn decoded(stored: &[u8], codec: Codec) -> Vec<u8> {
+    decoded_within(stored, codec, Codec::BUFFER_BYTES)
+}
+
+/// Fails, as Hadoop does, on a chunk that is larger than the codec's buffer.
+pub fn decoded_within(stored: &[u8], codec: Codec, buffer_bytes: usize) -> Vec<u8> {
     let state_bytes = codec.state_bytes(stored);
-    let mut reader = DecodeReader::new(stored, codec, Codec::BUFFER_BYTES, state_bytes).unwrap();
+    let mut reader = DecodeReader::new(stored, codec, buffer_bytes, state_bytes).unwrap();
     let mut plain = Vec::new();
     reader.read_to_end(&mut plain).unwrap();
     plain

@@ -7,8 +7,6 @@
 //! A block has no size limit; a chunk fits the codec's buffer both compressed and plain. So the
 //! unit of decoding is the chunk, and a decoder between chunks holds no memory.
 
-use std::io::{self, Write};
-
 use super::{Codec, FormatError, grow};
 
 pub(super) struct BlockDecoder {
@@ -124,76 +122,41 @@ impl BlockDecoder {
     }
 }
 
-/// Writes blocks of one chunk each, small enough for a Hadoop with default settings.
-pub(super) struct BlockEncoder<W> {
-    pub out: W,
+/// Makes blocks of one chunk each, which fit the buffer of the Hadoop that will read them.
+pub(super) struct BlockEncoder {
     /// `None` for LZ4.
     snappy: Option<Box<snap::raw::Encoder>>,
-    plain_bytes_max: usize,
-    plain: Vec<u8>,
-    block: Vec<u8>,
-    is_empty: bool,
+    chunk_bytes: usize,
 }
 
-impl<W: Write> BlockEncoder<W> {
-    /// Room for the two lengths and for the worst case that either compressor asks for.
-    const BLOCK_BYTES_MAX: usize = Codec::BUFFER_BYTES * 5 / 4;
+/// The most plain bytes in a chunk: the buffer, less the overhead that Hadoop's codec allows for.
+pub(super) fn plain_chunk_bytes(codec: Codec, buffer_bytes: usize) -> usize {
+    match codec {
+        Codec::Snappy => buffer_bytes - (buffer_bytes / 6 + 32),
+        _ => buffer_bytes - (buffer_bytes / 255 + 16),
+    }
+}
 
-    pub fn new(out: W, codec: Codec) -> Self {
-        let overhead_bytes = match codec {
-            Codec::Snappy => Codec::BUFFER_BYTES / 6 + 32,
-            _ => Codec::BUFFER_BYTES / 255 + 16,
-        };
+impl BlockEncoder {
+    pub fn new(codec: Codec, buffer_bytes: usize) -> Self {
         Self {
-            out,
             snappy: (codec == Codec::Snappy).then(|| Box::new(snap::raw::Encoder::new())),
-            plain_bytes_max: Codec::BUFFER_BYTES - overhead_bytes,
-            plain: Vec::new(),
-            block: Vec::new(),
-            is_empty: true,
+            chunk_bytes: plain_chunk_bytes(codec, buffer_bytes),
         }
     }
 
-    pub fn finish(mut self) -> io::Result<W> {
-        self.write_block()?;
-        if self.is_empty {
-            self.out.write_all(&0u32.to_be_bytes())?;
-        }
-        Ok(self.out)
-    }
-
-    fn write_block(&mut self) -> io::Result<()> {
-        let plain_bytes = self.plain.len();
-        if plain_bytes == 0 {
-            return Ok(());
-        }
-        grow(&mut self.block, 64 + plain_bytes * 6 / 5, Self::BLOCK_BYTES_MAX);
-        let (lengths, chunk) = self.block.split_at_mut(8);
-        let chunk_bytes = match &mut self.snappy {
-            Some(snappy) => snappy.compress(&self.plain, chunk).ok(),
-            None => lz4_flex::block::compress_into(&self.plain, chunk).ok(),
-        };
-        let chunk_bytes = chunk_bytes.expect("the block has room for the worst case");
-        lengths[..4].copy_from_slice(&(plain_bytes as u32).to_be_bytes());
-        lengths[4..].copy_from_slice(&(chunk_bytes as u32).to_be_bytes());
-        self.plain.clear();
-        self.is_empty = false;
-        self.out.write_all(&self.block[..8 + chunk_bytes])
-    }
-}
-
-impl<W: Write> Write for BlockEncoder<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.plain.len() == self.plain_bytes_max {
-            self.write_block()?;
-        }
-        let taken = bytes.len().min(self.plain_bytes_max - self.plain.len());
-        self.plain.extend_from_slice(&bytes[..taken]);
-        Ok(taken)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.write_block()?;
-        self.out.flush()
+    /// Returns how much of `out` it has filled.
+    pub fn compress(&mut self, plain: &[u8], out: &mut [u8]) -> usize {
+        plain.chunks(self.chunk_bytes).fold(0, |filled, plain| {
+            let (lengths, chunk) = out[filled..].split_at_mut(8);
+            let chunk_bytes = match &mut self.snappy {
+                Some(snappy) => snappy.compress(plain, chunk).ok(),
+                None => lz4_flex::block::compress_into(plain, chunk).ok(),
+            };
+            let chunk_bytes = chunk_bytes.expect("there is room for the worst case");
+            lengths[..4].copy_from_slice(&(plain.len() as u32).to_be_bytes());
+            lengths[4..].copy_from_slice(&(chunk_bytes as u32).to_be_bytes());
+            filled + 8 + chunk_bytes
+        })
     }
 }

@@ -1,88 +1,87 @@
-//! Compresses as Hadoop's codecs do, at their default levels.
+//! Compresses whole streams on the calling thread, as Hadoop's codecs do at their default levels.
 
 use std::io::{self, Write};
 
-use super::Codec;
-use super::block::BlockEncoder;
+use super::{Codec, Compression, Compressor, Joiner};
 
-/// Writes one compressed stream that Hadoop's codec can read.
-///
-/// The stream is whole only after [`finish`](Self::finish).
-pub struct Encoder<W: Write>(Kind<W>);
-
-enum Kind<W: Write> {
-    Plain(W),
-    Zlib(flate2::write::ZlibEncoder<W>),
-    Gzip(flate2::write::GzEncoder<W>),
-    Bzip2(bzip2::write::BzEncoder<W>),
-    Block(BlockEncoder<W>),
-    #[cfg(feature = "zstd")]
-    Zstd(zstd::stream::write::Encoder<'static, W>),
+/// Writes one compressed stream, which is whole only after [`finish`](Self::finish).
+pub struct Encoder<W> {
+    out: W,
+    /// `None` passes bytes through.
+    stream: Option<(Compressor, Joiner)>,
+    /// The open piece. A full one waits for more bytes, since the last piece ends the stream.
+    plain: Vec<u8>,
+    piece_bytes: usize,
 }
 
 impl<W: Write> Encoder<W> {
     /// Starts a stream. With [`Codec::None`] bytes pass through.
     pub fn new(out: W, codec: Codec) -> io::Result<Self> {
-        let level = flate2::Compression::default();
-        Ok(Self(match codec {
-            Codec::None => Kind::Plain(out),
-            Codec::Zlib => Kind::Zlib(flate2::write::ZlibEncoder::new(out, level)),
-            Codec::Gzip => Kind::Gzip(flate2::write::GzEncoder::new(out, level)),
-            Codec::Bzip2 => {
-                Kind::Bzip2(bzip2::write::BzEncoder::new(out, bzip2::Compression::best()))
-            }
-            Codec::Snappy | Codec::Lz4 => Kind::Block(BlockEncoder::new(out, codec)),
-            #[cfg(feature = "zstd")]
-            Codec::Zstd => Kind::Zstd(zstd::stream::write::Encoder::new(out, 3)?),
-            #[cfg(not(feature = "zstd"))]
-            Codec::Zstd => return Err(super::FormatError::ZstdNotBuilt.into()),
-        }))
+        let compression = Compression::of(codec);
+        let stream = match codec {
+            Codec::None => None,
+            _ => Some((Compressor::new(compression)?, Joiner::new(codec))),
+        };
+        Ok(Self { out, stream, plain: Vec::new(), piece_bytes: compression.piece_bytes() })
     }
 
     /// Ends the stream and returns the writer, without flushing it.
-    pub fn finish(self) -> io::Result<W> {
-        match self.0 {
-            Kind::Plain(out) => Ok(out),
-            Kind::Zlib(encoder) => encoder.finish(),
-            Kind::Gzip(encoder) => encoder.finish(),
-            Kind::Bzip2(encoder) => encoder.finish(),
-            Kind::Block(encoder) => encoder.finish(),
-            #[cfg(feature = "zstd")]
-            Kind::Zstd(encoder) => encoder.finish(),
+    pub fn finish(mut self) -> io::Result<W> {
+        if let Some((mut compressor, mut joiner)) = self.stream {
+            compressor.compress(&self.plain, true)?;
+            joiner.append(compressor.piece(), &mut self.out)?;
+            joiner.finish(&mut self.out)?;
         }
+        Ok(self.out)
     }
 
-    pub(crate) fn get_mut(&mut self) -> &mut W {
-        match &mut self.0 {
-            Kind::Plain(out) => out,
-            Kind::Zlib(encoder) => encoder.get_mut(),
-            Kind::Gzip(encoder) => encoder.get_mut(),
-            Kind::Bzip2(encoder) => encoder.get_mut(),
-            Kind::Block(encoder) => &mut encoder.out,
-            #[cfg(feature = "zstd")]
-            Kind::Zstd(encoder) => encoder.get_mut(),
-        }
-    }
-
-    fn as_write(&mut self) -> &mut dyn Write {
-        match &mut self.0 {
-            Kind::Plain(out) => out,
-            Kind::Zlib(encoder) => encoder,
-            Kind::Gzip(encoder) => encoder,
-            Kind::Bzip2(encoder) => encoder,
-            Kind::Block(encoder) => encoder,
-            #[cfg(feature = "zstd")]
-            Kind::Zstd(encoder) => encoder,
-        }
+    pub fn get_mut(&mut self) -> &mut W {
+        &mut self.out
     }
 }
 
 impl<W: Write> Write for Encoder<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.as_write().write(bytes)
+        let Some((compressor, joiner)) = &mut self.stream else {
+            return self.out.write(bytes);
+        };
+        if self.plain.len() == self.piece_bytes && !bytes.is_empty() {
+            compressor.compress(&self.plain, false)?;
+            joiner.append(compressor.piece(), &mut self.out)?;
+            self.plain.clear();
+        }
+        let taken = bytes.len().min(self.piece_bytes - self.plain.len());
+        self.plain.extend_from_slice(&bytes[..taken]);
+        Ok(taken)
     }
 
+    /// The open piece stays open.
     fn flush(&mut self) -> io::Result<()> {
-        self.as_write().flush()
+        self.out.flush()
+    }
+}
+
+/// Makes a stream of each slice that it is given, with the same memory.
+pub struct StreamCompressor {
+    compression: Compression,
+    compressor: Compressor,
+}
+
+impl StreamCompressor {
+    pub fn new(compression: Compression) -> io::Result<Self> {
+        Ok(Self { compression, compressor: Compressor::new(compression)? })
+    }
+
+    pub fn compress(&mut self, mut plain: &[u8], out: &mut impl Write) -> io::Result<()> {
+        let mut joiner = Joiner::new(self.compression.codec());
+        loop {
+            let piece;
+            (piece, plain) = plain.split_at(plain.len().min(self.compression.piece_bytes()));
+            self.compressor.compress(piece, plain.is_empty())?;
+            joiner.append(self.compressor.piece(), out)?;
+            if plain.is_empty() {
+                return joiner.finish(out);
+            }
+        }
     }
 }

@@ -4,18 +4,26 @@
 //! *stream* codecs in their usual formats. Both kinds decode in memory that is known beforehand,
 //! whatever the compression ratio.
 
+mod allocator;
 mod block;
+mod bzip2;
 mod decoder;
 mod encoder;
+mod joiner;
+mod piece;
 mod stream;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "zstd")]
+mod zstd;
 
 use std::fmt;
 use std::str::FromStr;
 
 pub use decoder::{DecodeReader, Decoder};
-pub use encoder::Encoder;
+pub(crate) use encoder::{Encoder, StreamCompressor};
+pub(crate) use joiner::Joiner;
+pub(crate) use piece::{Compression, Compressor};
 
 use super::FormatError;
 
@@ -46,6 +54,8 @@ impl Codec {
 
     /// The default of `io.compression.codec.snappy.buffersize` and of its LZ4 twin.
     pub const BUFFER_BYTES: usize = 256 << 10;
+    /// The smallest such buffer that output can be written for.
+    pub const BUFFER_BYTES_MIN: usize = 256;
 
     fn names(self) -> (&'static str, &'static str, &'static str) {
         match self {
@@ -97,17 +107,6 @@ impl Codec {
         }
     }
 
-    /// The most memory that an [`Encoder`] touches.
-    pub(crate) fn encoder_bytes(self) -> usize {
-        match self {
-            Self::None => 0,
-            Self::Zlib | Self::Gzip => 512 << 10,
-            Self::Snappy | Self::Lz4 => 3 * Self::BUFFER_BYTES,
-            Self::Zstd => 4 << 20,
-            Self::Bzip2 => 8 << 20,
-        }
-    }
-
     /// Fails for [`Codec::Zstd`] in a build without the `zstd` feature.
     pub fn check_built(self) -> Result<(), FormatError> {
         if self == Self::Zstd && !cfg!(feature = "zstd") {
@@ -144,6 +143,13 @@ impl FromStr for Codec {
             .find(|codec| is(codec.names().0) || codec.class_name().is_some_and(is_class))
             .ok_or_else(|| FormatError::UnknownCodec(name.to_owned()))
     }
+}
+
+/// What one call of a codec's library did.
+struct Step {
+    read_bytes: usize,
+    written_bytes: usize,
+    is_end: bool,
 }
 
 /// Makes `buffer` at least `len` long, in few steps, and never longer than `len_max`.

@@ -1,12 +1,13 @@
 //! Decodes zlib, gzip, bzip2 and Zstandard streams, any number of them back to back.
 //!
 //! Invariant: a library sees the whole of a stream's header only after we have checked the memory
-//! that the header asks for. Its state is freed at the end of each stream.
+//! that the header asks for. Its state is freed at the end of each stream, and what is large
+//! in it goes back to the kernel.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, Read};
 
-use super::{Codec, FormatError, grow};
+use super::{Codec, FormatError, Step, bzip2, grow};
 
 pub(super) const OUTPUT_BYTES: usize = 64 << 10;
 
@@ -89,16 +90,18 @@ impl StreamDecoder {
         output: &mut Vec<u8>,
     ) -> Result<usize, FormatError> {
         let codec = self.codec;
+        let failed = |error: io::Error| match error.kind() {
+            io::ErrorKind::OutOfMemory => FormatError::OutOfMemory(codec),
+            _ => codec.corrupt(error),
+        };
         while self.library.is_some() || !input.is_empty() {
             self.check_head(input)?;
             let library = match &mut self.library {
                 Some(library) => library,
-                none => none.insert(Library::new(codec)?),
+                none => none.insert(Library::new(codec).map_err(failed)?),
             };
             grow(output, OUTPUT_BYTES, OUTPUT_BYTES);
-            let step = library
-                .step(input, &mut output[..OUTPUT_BYTES])
-                .map_err(|error| codec.corrupt(error))?;
+            let step = library.step(input, &mut output[..OUTPUT_BYTES]).map_err(failed)?;
             *input = &input[step.read_bytes..];
             if step.is_end {
                 *self = Self::new(codec, self.state_bytes);
@@ -142,27 +145,19 @@ impl StreamDecoder {
 enum Library {
     Zlib(Box<flate2::Decompress>),
     Gzip(Box<flate2::bufread::GzDecoder<Feed>>),
-    Bzip2(bzip2::Decompress),
+    Bzip2(bzip2::Decoder),
     #[cfg(feature = "zstd")]
-    Zstd(zstd::stream::raw::Decoder<'static>),
-}
-
-struct Step {
-    read_bytes: usize,
-    written_bytes: usize,
-    is_end: bool,
+    Zstd(super::zstd::Decoder),
 }
 
 impl Library {
-    fn new(codec: Codec) -> Result<Self, FormatError> {
+    fn new(codec: Codec) -> io::Result<Self> {
         Ok(match codec {
             Codec::Zlib => Self::Zlib(Box::new(flate2::Decompress::new(true))),
             Codec::Gzip => Self::Gzip(Box::new(flate2::bufread::GzDecoder::new(Feed::default()))),
-            Codec::Bzip2 => Self::Bzip2(bzip2::Decompress::new(false)),
+            Codec::Bzip2 => Self::Bzip2(bzip2::Decoder::new()?),
             #[cfg(feature = "zstd")]
-            Codec::Zstd => {
-                Self::Zstd(zstd::stream::raw::Decoder::new().map_err(|error| codec.corrupt(error))?)
-            }
+            Codec::Zstd => Self::Zstd(super::zstd::Decoder::new()?),
             _ => unreachable!("Decoder::new admits only the stream codecs of this build"),
         })
     }
@@ -194,24 +189,9 @@ impl Library {
                     is_end: written == Some(0),
                 })
             }
-            Self::Bzip2(bzip2) => {
-                let (read, written) = (bzip2.total_in(), bzip2.total_out());
-                let status = bzip2.decompress(input, output).map_err(io::Error::other)?;
-                Ok(Step {
-                    read_bytes: (bzip2.total_in() - read) as usize,
-                    written_bytes: (bzip2.total_out() - written) as usize,
-                    is_end: status == bzip2::Status::StreamEnd,
-                })
-            }
+            Self::Bzip2(bzip2) => bzip2.step(input, output),
             #[cfg(feature = "zstd")]
-            Self::Zstd(zstd) => {
-                let status = zstd::stream::raw::Operation::run_on_buffers(zstd, input, output)?;
-                Ok(Step {
-                    read_bytes: status.bytes_read,
-                    written_bytes: status.bytes_written,
-                    is_end: status.remaining == 0,
-                })
-            }
+            Self::Zstd(zstd) => zstd.step(input, output),
         }
     }
 }

@@ -1,4 +1,4 @@
-use std::io::Write;
+use std::io::{Read, Write};
 
 use super::*;
 
@@ -51,6 +51,38 @@ fn round_trips_in_pieces_of_any_size() {
                 let decoded = decode(codec, &stored, piece_bytes).unwrap();
                 assert!(decoded == plain, "{codec}, in pieces of {piece_bytes}");
             }
+        }
+    }
+}
+
+/// Each reader here stops at the end of the first stream, and checks its trailer.
+#[test]
+fn pieces_join_into_one_stream() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    // Runs of four are the worst case for bzip2's first encoding. Short periods make Zstandard
+    // refer to the offsets of earlier matches, which a piece must not do at its start.
+    let fours = Vec::from_iter((0..400_000).flat_map(|_| [rng.u8(..); 4]));
+    let mut periods = Vec::new();
+    while periods.len() < 4_300_000 {
+        let unit = Vec::from_iter((0..rng.choice([1, 4, 8, 13]).unwrap()).map(|_| rng.u8(..)));
+        periods.extend(unit.repeat(rng.usize(5..60)));
+    }
+    for codec in codecs() {
+        let exact = &fours[..Compression::of(codec).piece_bytes()];
+        for plain in [&fours[..], &periods, exact] {
+            let stored = encode(codec, plain);
+            let mut reader: Box<dyn Read> = match codec {
+                Codec::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(&stored[..])),
+                Codec::Gzip => Box::new(flate2::bufread::GzDecoder::new(&stored[..])),
+                Codec::Bzip2 => Box::new(::bzip2::bufread::BzDecoder::new(&stored[..])),
+                Codec::Zstd => Box::new(::zstd::Decoder::new(&stored[..]).unwrap().single_frame()),
+                _ => {
+                    Box::new(DecodeReader::new(&stored[..], codec, Codec::BUFFER_BYTES, 0).unwrap())
+                }
+            };
+            let mut decoded = Vec::new();
+            reader.read_to_end(&mut decoded).unwrap();
+            assert!(decoded == plain, "{codec}, {} bytes", plain.len());
         }
     }
 }
@@ -120,12 +152,12 @@ fn a_chunk_that_expands_past_the_buffer_names_the_setting() {
 
 #[test]
 fn a_later_stream_may_not_outgrow_the_first() {
-    let mut small = bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::fast());
+    let mut small = ::bzip2::write::BzEncoder::new(Vec::new(), ::bzip2::Compression::fast());
     small.write_all(b"one").unwrap();
     let cases = [
         (Codec::Bzip2, small.finish().unwrap()),
         #[cfg(feature = "zstd")]
-        (Codec::Zstd, zstd::bulk::compress(b"one", 3).unwrap()),
+        (Codec::Zstd, ::zstd::bulk::compress(b"one", 3).unwrap()),
     ];
     for (codec, first) in cases {
         assert_eq!(decode(codec, &first, 1).unwrap(), b"one");
@@ -140,9 +172,9 @@ fn a_later_stream_may_not_outgrow_the_first() {
 #[cfg(feature = "zstd")]
 #[test]
 fn zstd_state_bounds_what_the_library_takes() {
-    use zstd::zstd_safe::{DCtx, InBuffer, OutBuffer};
+    use ::zstd::zstd_safe::{DCtx, InBuffer, OutBuffer};
     let plain = sample(1000, 3_000_000);
-    let known_size = |len| zstd::bulk::compress(&plain[..len], 3).unwrap();
+    let known_size = |len| ::zstd::bulk::compress(&plain[..len], 3).unwrap();
     for stored in
         [encode(Codec::Zstd, &plain), known_size(100), known_size(9000), known_size(900_000)]
     {

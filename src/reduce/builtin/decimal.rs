@@ -45,9 +45,8 @@ impl<'a> Term<'a> {
             [b'e' | b'E', text @ ..] => {
                 let (sign, text) = split_sign(text);
                 let (digits @ [_, ..], []) = split_digits(text) else { return None };
-                let append = |n: u32, digit: &u8| {
-                    n.saturating_mul(10).saturating_add((digit - b'0').into())
-                };
+                let append =
+                    |n: u32, digit: &u8| n.saturating_mul(10).saturating_add((digit - b'0').into());
                 i64::from(sign) * i64::from(digits.iter().fold(0, append))
             }
             _ => return None,

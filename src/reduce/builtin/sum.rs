@@ -244,7 +244,9 @@ mod tests {
 
     #[test]
     fn text_that_is_no_number_is_named() {
-        for value in ["", "-", ".", "1e", "e3", "1e+", "1e1.5", "1e2e3", "1,5", "1.2.3", "--1", "1 2", "NaN"] {
+        for value in
+            ["", "-", ".", "1e", "e3", "1e+", "1e1.5", "1e2e3", "1,5", "1.2.3", "--1", "1 2", "NaN"]
+        {
             let error = text_sum(&format!("1|{value}")).unwrap_err().to_string();
             assert!(error.contains(&format!("{value:?} of the key \"key\"")), "{error}");
         }

@@ -1,8 +1,7 @@
 //! Makes output visible only when it is whole, and never in place of other output.
 //!
-//! Each run writes in a directory of its own under `_temporary`, and holds an `flock` on it for as
-//! long as it lives. So one that can be locked is stale, however its owner died. A second, brief
-//! lock on the output directory orders the runs that share it as they come, commit and go.
+//! Each run writes in an [`Attempt`] of its own under `_temporary`. A brief `flock` on the output
+//! directory orders the runs that share it as they come, commit and go.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -10,19 +9,14 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 use parking_lot::Mutex;
-use tempfile::{TempDir, TempPath};
 
-use super::OutputError;
-use super::direct::{self, DirectWriter};
-
-const TEMPORARY: &str = "_temporary";
-const SUCCESS: &str = "_SUCCESS";
-/// Tells our directories under `_temporary` from Hadoop's, which we leave alone.
-const ATTEMPT_PREFIX: &str = "ringmerge-";
+use super::attempt::{self, Attempt, SUCCESS, lock};
+use super::{OutputError, failed};
+use crate::io::Appender;
 
 /// The partitions that one run writes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,14 +41,42 @@ impl Partitions {
 /// nothing behind. Threads may share it, each writing its own partitions.
 #[derive(Debug)]
 pub struct OutputDir {
-    dir: PathBuf,
+    claim: Arc<Claim>,
     partitions: Partitions,
     stem: String,
     suffix: String,
-    /// Our directory under `_temporary`, and the lock that says we are alive.
-    attempt: Option<(TempDir, Flock<File>)>,
+    may_use_ring: bool,
     finished: Mutex<BTreeSet<u32>>,
+}
+
+/// What must be undone however the run ends.
+#[derive(Debug)]
+struct Claim {
+    dir: PathBuf,
     is_dir_ours: bool,
+    /// `None` once it has been removed. A commit holds the lock throughout.
+    attempt: Mutex<Option<Attempt>>,
+}
+
+impl Claim {
+    fn with_attempt<T>(
+        &self,
+        work: impl FnOnce(&Attempt) -> Result<T, OutputError>,
+    ) -> Result<T, OutputError> {
+        let abandoned = || failed("write", &self.dir)(io::Error::other("it was abandoned"));
+        work(self.attempt.lock().as_ref().ok_or_else(abandoned)?)
+    }
+
+    fn release(&self) {
+        let mut attempt = self.attempt.lock();
+        let _turn = lock(&self.dir, FlockArg::LockExclusive);
+        drop(attempt.take());
+        // Both fail, as they should, while there is output or another run.
+        _ = fs::remove_dir(self.dir.join(attempt::TEMPORARY));
+        if self.is_dir_ours {
+            _ = fs::remove_dir(&self.dir);
+        }
+    }
 }
 
 impl OutputDir {
@@ -73,20 +95,46 @@ impl OutputDir {
             let name = dir.join(format!("{stem}-*{suffix}"));
             return Err(failed("create", &name)(io::ErrorKind::InvalidFilename.into()));
         }
-        let mut output = Self {
-            is_dir_ours: !dir.exists(),
-            dir,
+        let claim = Claim { is_dir_ours: !dir.exists(), dir, attempt: Mutex::new(None) };
+        let output = Self {
+            claim: Arc::new(claim),
             partitions,
             stem: stem.to_owned(),
             suffix: suffix.to_owned(),
-            attempt: None,
+            may_use_ring: true,
             finished: Mutex::default(),
         };
-        let _turn = create_and_lock(&output.dir).map_err(failed("create", &output.dir))?;
+        let dir = output.path();
+        let _turn = create_and_lock(dir).map_err(failed("create", dir))?;
+        attempt::clear_dead(dir)?;
         output.refuse_existing()?;
-        let temporary = output.dir.join(TEMPORARY);
-        output.attempt = Some(start_attempt(&temporary).map_err(failed("prepare", &temporary))?);
+        *output.claim.attempt.lock() = Some(Attempt::start(dir)?);
         Ok(output)
+    }
+
+    /// With `false`, files are written with plain calls through the page cache. The default is
+    /// io_uring and direct I/O, wherever neither is refused.
+    pub fn io_uring(mut self, is_allowed: bool) -> Self {
+        self.may_use_ring = is_allowed;
+        self
+    }
+
+    /// The directory, as it was given.
+    pub fn path(&self) -> &Path {
+        &self.claim.dir
+    }
+
+    /// Makes a directory for a partition's other files, as Hadoop's `mapreduce.task.output.dir` is.
+    /// Whatever is in it at the commit appears beside the parts, under the same relative path.
+    pub fn side_dir(&self, partition: u32) -> Result<PathBuf, OutputError> {
+        self.claim.with_attempt(|attempt| attempt.side_dir(partition))
+    }
+
+    /// A function that cleans up as a drop does, for a process that has to exit without unwinding.
+    /// It lets a commit that has begun end first.
+    pub fn abandoner(&self) -> impl FnOnce() + Send + 'static + use<> {
+        let claim = Arc::clone(&self.claim);
+        move || claim.release()
     }
 
     /// Starts the file of one partition. Even an empty partition needs its file.
@@ -95,63 +143,39 @@ impl OutputDir {
     /// If the partition is not one of this run's.
     pub fn part(&self, partition: u32) -> Result<PartFile<'_>, OutputError> {
         assert!(self.partitions.numbers().contains(&partition));
-        let path = self.attempt_path(&self.name(partition));
-        let file = File::create_new(&path).map_err(failed("create", &path))?;
-        Ok(PartFile { dir: self, partition, path, writer: DirectWriter::new(file) })
+        self.claim.with_attempt(|attempt| {
+            let path = attempt.file(&self.name(partition));
+            let file = File::create_new(&path).map_err(failed("create", &path))?;
+            let writer = Appender::new(file, path.clone(), self.may_use_ring);
+            Ok(PartFile { dir: self, partition, path, writer, has_failed: false })
+        })
     }
 
     /// Moves every file into place, durably. After an error, none of them is there.
     ///
     /// # Panics
     /// Unless every partition's [`PartFile::finish`] has succeeded.
-    pub fn commit(mut self) -> Result<(), OutputError> {
+    pub fn commit(self) -> Result<(), OutputError> {
         let finished = self.finished.lock().len();
         assert_eq!(finished, self.partitions.numbers().len(), "unfinished partitions");
-        let turn = lock(&self.dir, FlockArg::LockExclusive).map_err(failed("lock", &self.dir))?;
-        self.refuse_existing()?;
-
-        let mut placed = Vec::new();
-        let result = self.place_all(&turn, &mut placed);
-        if result.is_ok() {
-            self.is_dir_ours = false;
-        } else {
-            placed.iter().rev().for_each(|path| _ = fs::remove_file(path));
-        }
-        result
-    }
-
-    fn place_all(&self, dir: &File, placed: &mut Vec<PathBuf>) -> Result<(), OutputError> {
-        for name in self.partitions.numbers().map(|partition| self.name(partition)) {
-            let path = self.dir.join(&name);
-            TempPath::try_from_path(self.attempt_path(&name))
-                .and_then(|file| Ok(file.persist_noclobber(&path)?))
-                .map_err(failed("commit", &path))?;
-            placed.push(path);
-        }
-        // The parts are durable before the marker that vouches for them exists.
-        dir.sync_all().map_err(failed("sync", &self.dir))?;
-        if let Partitions::All(_) = self.partitions {
-            let path = self.dir.join(SUCCESS);
-            File::create_new(&path).map_err(failed("create", &path))?;
-            placed.push(path);
-            dir.sync_all().map_err(failed("sync", &self.dir))?;
-        }
-        Ok(())
+        let dir = self.path();
+        self.claim.with_attempt(|attempt| {
+            let _turn = lock(dir, FlockArg::LockExclusive).map_err(failed("lock", dir))?;
+            attempt::clear_dead(dir)?;
+            self.refuse_existing()?;
+            attempt.commit(dir, matches!(self.partitions, Partitions::All(_)))
+        })
     }
 
     fn name(&self, partition: u32) -> String {
         format!("{}-{partition:05}{}", self.stem, self.suffix)
     }
 
-    fn attempt_path(&self, name: &str) -> PathBuf {
-        let (attempt, _) = self.attempt.as_ref().expect("`create` started an attempt");
-        attempt.path().join(name)
-    }
-
     /// Readers take every part in a directory, so one under another suffix is in the way too.
     fn refuse_existing(&self) -> Result<(), OutputError> {
-        for entry in fs::read_dir(&self.dir).map_err(failed("list", &self.dir))? {
-            let entry = entry.map_err(failed("list", &self.dir))?;
+        let dir = self.path();
+        for entry in fs::read_dir(dir).map_err(failed("list", dir))? {
+            let entry = entry.map_err(failed("list", dir))?;
             let name = entry.file_name().to_string_lossy().into_owned();
             let is_in_the_way = match (self.partition_of(&name), self.partitions) {
                 (None, _) => name == SUCCESS,
@@ -176,14 +200,7 @@ impl OutputDir {
 
 impl Drop for OutputDir {
     fn drop(&mut self) {
-        let _turn = lock(&self.dir, FlockArg::LockExclusive);
-        // The lock goes first, since removing the directory may need its descriptor.
-        drop(self.attempt.take().map(|(attempt, _alive)| attempt));
-        // Both fail, as they should, while another run has something there.
-        _ = fs::remove_dir(self.dir.join(TEMPORARY));
-        if self.is_dir_ours {
-            _ = fs::remove_dir(&self.dir);
-        }
+        self.claim.release();
     }
 }
 
@@ -193,15 +210,19 @@ pub struct PartFile<'a> {
     dir: &'a OutputDir,
     partition: u32,
     path: PathBuf,
-    writer: DirectWriter,
+    writer: Appender,
+    has_failed: bool,
 }
 
 impl PartFile<'_> {
     /// The most memory that one file's buffers take.
-    pub const MEMORY_BYTES: usize = direct::MEMORY_BYTES;
+    pub const MEMORY_BYTES: usize = Appender::MEMORY_BYTES;
 
     /// Syncs the file and counts its partition as done.
     pub fn finish(self) -> Result<(), OutputError> {
+        if self.has_failed {
+            return Err(failed("write", &self.path)(io::Error::other("an earlier write failed")));
+        }
         self.writer.finish().map_err(failed("write", &self.path))?;
         self.dir.finished.lock().insert(self.partition);
         Ok(())
@@ -210,26 +231,17 @@ impl PartFile<'_> {
 
 impl Write for PartFile<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let with_path =
-            |error: io::Error| io::Error::new(error.kind(), failed("write", &self.path)(error));
-        self.writer.write(bytes).map_err(with_path)
+        if self.has_failed {
+            return Err(io::Error::other("an earlier write failed"));
+        }
+        self.writer.write(bytes).map_err(|error| {
+            self.has_failed = true;
+            io::Error::new(error.kind(), failed("write", &self.path)(error))
+        })
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> OutputError {
-    move |error| OutputError::File { action, path: path.to_owned(), error }
-}
-
-fn lock(dir: &Path, how: FlockArg) -> io::Result<Flock<File>> {
-    loop {
-        match Flock::lock(File::open(dir)?, how) {
-            Err((_, Errno::EINTR)) => {}
-            result => return result.map_err(|(_, errno)| errno.into()),
-        }
     }
 }
 
@@ -245,20 +257,4 @@ fn create_and_lock(dir: &Path) -> io::Result<Flock<File>> {
         }
     }
     Err(io::ErrorKind::NotFound.into())
-}
-
-/// Removes the attempts of dead runs and starts ours.
-fn start_attempt(temporary: &Path) -> io::Result<(TempDir, Flock<File>)> {
-    fs::create_dir_all(temporary)?;
-    for entry in fs::read_dir(temporary)? {
-        let entry = entry?;
-        if entry.file_name().to_string_lossy().starts_with(ATTEMPT_PREFIX)
-            && lock(&entry.path(), FlockArg::LockExclusiveNonblock).is_ok()
-        {
-            fs::remove_dir_all(entry.path())?;
-        }
-    }
-    let attempt = TempDir::with_prefix_in(ATTEMPT_PREFIX, temporary)?;
-    let alive = lock(attempt.path(), FlockArg::LockExclusiveNonblock)?;
-    Ok((attempt, alive))
 }

@@ -16,15 +16,23 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod attempt;
 mod commit;
-mod direct;
+mod compressed;
+mod formatter;
+mod options;
+mod pipeline;
+mod sequence;
 mod sink;
 pub(super) mod text;
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use commit::{OutputDir, PartFile, Partitions};
+pub use formatter::Formatter;
+pub use options::SinkOptions;
+pub use pipeline::Executor;
 pub(super) use sink::Writer;
 pub use sink::{Format, Sink};
 
@@ -37,6 +45,9 @@ pub enum OutputError {
     /// The directory holds output already.
     #[error("{} already exists; remove it or choose another output directory", .0.display())]
     Exists(PathBuf),
+    /// Two of a run's files have the same name.
+    #[error("{} was written twice; put the partition's number in the names of a reducer's files", .0.display())]
+    WrittenTwice(PathBuf),
     /// The file system refused an operation.
     #[error("cannot {action} {}: {error}", path.display())]
     File {
@@ -50,7 +61,7 @@ pub enum OutputError {
     /// A sink's writer failed. A closed stdout is [`io::ErrorKind::BrokenPipe`].
     #[error("cannot write the output: {0}")]
     Write(io::Error),
-    /// A key or value is not of the type that it is to be printed as.
+    /// A key or value is not of the type that it is to be printed as, or the codec cannot be used.
     #[error(transparent)]
     Format(#[from] FormatError),
 }
@@ -60,4 +71,8 @@ impl From<io::Error> for OutputError {
     fn from(error: io::Error) -> Self {
         error.downcast().unwrap_or_else(Self::Write)
     }
+}
+
+fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> OutputError {
+    move |error| OutputError::File { action, path: path.to_owned(), error }
 }

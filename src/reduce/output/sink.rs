@@ -1,11 +1,13 @@
 //! Turns records into the bytes of one output file, on any writer.
 
-use std::io::{self, BufWriter, Write};
+use std::io::Write;
 
-use super::OutputError;
-use super::text::{self, Dialect, TextWriter};
-use crate::format::sequence::{self, SequenceWriter};
-use crate::format::{Codec, Encoder, Writable};
+use super::compressed::CompressedWriter;
+use super::sequence::{self, SequenceWriter};
+use super::text::{self, Dialect, LineFormat, TextWriter};
+use super::{Formatter, OutputError, SinkOptions};
+use crate::format::sequence::{BlockCompressor, header};
+use crate::format::{Codec, Compression, Writable};
 
 /// The format of the output, and the types of the records that the reducer emits.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -46,36 +48,79 @@ impl Format {
         }
     }
 
-    /// The most memory that one [`Sink`] touches, codec included, whatever the records' size.
-    /// A file adds [`PartFile::MEMORY_BYTES`](super::PartFile::MEMORY_BYTES).
-    pub fn memory_bytes(&self) -> usize {
+    /// How the output is compressed.
+    pub fn codec(&self) -> Codec {
         match *self {
-            Self::Text { codec, .. } => text::MEMORY_BYTES + codec.encoder_bytes(),
-            Self::Sequence { codec, .. } => text::BATCH_BYTES + sequence::writer_bytes(codec),
+            Self::Text { codec, .. } | Self::Sequence { codec, .. } => codec,
+        }
+    }
+
+    /// What makes records of this format for [`Sink::write_formatted`].
+    pub fn formatter(&self) -> Formatter {
+        Formatter(match self {
+            Self::Text { key, value, separator, .. } => {
+                Some(LineFormat::new(Dialect::File, *key, *value, separator))
+            }
+            Self::Sequence { .. } => None,
+        })
+    }
+
+    /// The most memory that one [`Sink`] touches, codec included, whatever the records' size.
+    /// A file adds [`PartFile::MEMORY_BYTES`](super::PartFile::MEMORY_BYTES), and an
+    /// [executor](SinkOptions::executor) what it was allowed.
+    pub fn memory_bytes(&self) -> usize {
+        match self {
+            Self::Text { .. } => text::MEMORY_BYTES + self.task_bytes(),
+            Self::Sequence { .. } => sequence::BUFFER_BYTES + self.task_bytes(),
+        }
+    }
+
+    /// The memory that compressing on one more thread takes. Zero if nothing is compressed.
+    pub fn task_bytes(&self) -> usize {
+        let compression = Compression::of(self.codec());
+        match self {
+            Self::Sequence { codec, .. } if *codec != Codec::None => {
+                BlockCompressor::memory_bytes(compression)
+            }
+            _ => compression.memory_bytes(),
         }
     }
 }
 
 /// Writes one partition's records in large pieces, so `W` needs no buffer of its own.
+///
+/// The bytes depend only on the records, the format and the codec's buffer: not on which method
+/// adds a record, on the size of chunks or on the threads that compress.
 pub struct Sink<W: Write>(pub(in crate::reduce) Writer<W>);
 
 pub(in crate::reduce) enum Writer<W: Write> {
-    Text(TextWriter<Encoder<W>>),
-    Sequence(SequenceWriter<BufWriter<W>>),
+    Text(Box<TextWriter<CompressedWriter<W>>>),
+    Sequence(SequenceWriter<W>),
 }
 
 impl<W: Write> Sink<W> {
-    /// Starts a file on `out`.
+    /// Starts a file on `out`, with the default options.
     pub fn new(out: W, format: &Format) -> Result<Self, OutputError> {
+        Self::with_options(out, format, &SinkOptions::default())
+    }
+
+    /// Starts a file on `out`.
+    pub fn with_options(
+        out: W,
+        format: &Format,
+        options: &SinkOptions,
+    ) -> Result<Self, OutputError> {
+        format.codec().check_built()?;
+        let compression = Compression::with_buffer(format.codec(), options.codec_buffer_bytes)?;
         Ok(Self(match format {
-            Format::Text { key, value, separator, codec } => {
-                let out = Encoder::new(out, *codec)?;
-                Writer::Text(TextWriter::new(out, Dialect::File, *key, *value, separator))
+            Format::Text { key, value, separator, .. } => {
+                let out = CompressedWriter::new(out, compression, options)?;
+                let line = LineFormat::new(Dialect::File, *key, *value, separator);
+                Writer::Text(Box::new(TextWriter::new(out, line)))
             }
             Format::Sequence { key_class, value_class, codec } => {
-                codec.check_built()?;
-                let out = BufWriter::with_capacity(text::BATCH_BYTES, out);
-                Writer::Sequence(SequenceWriter::new(out, key_class, value_class, *codec))
+                let header = header(key_class, value_class, *codec);
+                Writer::Sequence(SequenceWriter::new(out, header, compression, options)?)
             }
         }))
     }
@@ -89,6 +134,18 @@ impl<W: Write> Sink<W> {
         }
     }
 
+    /// Adds any number of whole records that this format's [`Formatter`] has made.
+    /// After an error the output is unusable.
+    ///
+    /// # Panics
+    /// It may, if `records` is anything else.
+    pub fn write_formatted(&mut self, records: &[u8]) -> Result<(), OutputError> {
+        Ok(match &mut self.0 {
+            Writer::Text(text) => text.write_lines(records),
+            Writer::Sequence(sequence) => sequence.append_framed(records),
+        }?)
+    }
+
     /// Ends the file, flushes the writer and returns it.
     pub fn finish(self) -> Result<W, OutputError> {
         let mut out = match self.0 {
@@ -96,9 +153,7 @@ impl<W: Write> Sink<W> {
                 text.write_batch()?;
                 text.out.finish()?
             }
-            Writer::Sequence(sequence) => {
-                sequence.finish()?.into_inner().map_err(io::Error::from)?
-            }
+            Writer::Sequence(sequence) => sequence.finish()?,
         };
         out.flush()?;
         Ok(out)

@@ -6,7 +6,7 @@
 use std::io::{self, Write};
 
 use super::OutputError;
-use crate::format::{Writable, print_hex};
+use crate::format::{FormatError, Writable, print_hex};
 
 /// Small enough to stay in cache, and the size of Hadoop Streaming's own buffer.
 pub const BATCH_BYTES: usize = 128 << 10;
@@ -15,7 +15,7 @@ pub const MEMORY_BYTES: usize = BATCH_BYTES + 4 * PIECE_BYTES;
 const PIECE_BYTES: usize = 16 << 10;
 
 /// Hadoop has two ways to print a record.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Dialect {
     /// `BytesWritable` is hex. A `NullWritable` is left out, with the separator.
     File,
@@ -23,41 +23,116 @@ pub enum Dialect {
     Streaming,
 }
 
-pub struct TextWriter<W> {
-    pub out: W,
+/// How a record becomes a line.
+#[derive(Debug, Clone)]
+pub struct LineFormat {
     dialect: Dialect,
     key: Writable,
     value: Writable,
     separator: Vec<u8>,
     has_newline: bool,
-    batch: Vec<u8>,
 }
 
-impl<W: Write> TextWriter<W> {
-    pub fn new(out: W, dialect: Dialect, key: Writable, value: Writable, separator: &[u8]) -> Self {
+impl LineFormat {
+    pub fn new(dialect: Dialect, key: Writable, value: Writable, separator: &[u8]) -> Self {
         let omitted = [key, value].map(|kind| dialect == Dialect::File && kind == Writable::Null);
         Self {
-            out,
             dialect,
             key,
             value,
             separator: if omitted.contains(&true) { Vec::new() } else { separator.to_vec() },
             has_newline: omitted.contains(&false),
-            batch: Vec::new(),
         }
     }
 
+    /// Appends the line of a serialized key and value.
+    #[inline(always)]
+    pub fn append(&self, key: &[u8], value: &[u8], out: &mut Vec<u8>) -> Result<(), FormatError> {
+        self.print(self.key, key, out)?;
+        self.end_key(out);
+        self.print(self.value, value, out)?;
+        self.end_line(out);
+        Ok(())
+    }
+
+    /// See [`Formatter::bytes_max`](super::Formatter::bytes_max).
+    pub fn bytes_max(&self, records: usize, bytes: usize) -> usize {
+        // The longest is a double such as -1.7976931348623157E308.
+        let printed = |kind| if matches!(kind, Writable::Text | Writable::Bytes) { 0 } else { 24 };
+        let growth = if [self.key, self.value].contains(&Writable::Bytes) { 3 } else { 1 };
+        growth * bytes
+            + records * (printed(self.key) + self.separator.len() + printed(self.value) + 1)
+    }
+
+    #[inline(always)]
+    fn print(&self, kind: Writable, field: &[u8], out: &mut Vec<u8>) -> Result<(), FormatError> {
+        match (kind, self.dialect) {
+            (Writable::Text, _) => out.extend_from_slice(payload(Writable::Text, field)?),
+            (Writable::Bytes, Dialect::Streaming) => {
+                out.extend_from_slice(payload(Writable::Bytes, field)?)
+            }
+            (Writable::Null, Dialect::Streaming) => {
+                out.extend_from_slice(payload(Writable::Null, field).map(|_| b"(null)")?)
+            }
+            _ => kind.print(field, out)?,
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn end_key(&self, out: &mut Vec<u8>) {
+        match self.separator[..] {
+            [byte] => out.push(byte),
+            _ => out.extend_from_slice(&self.separator),
+        }
+    }
+
+    #[inline(always)]
+    fn end_line(&self, out: &mut Vec<u8>) {
+        if self.has_newline {
+            out.push(b'\n');
+        }
+    }
+}
+
+#[inline(always)]
+fn payload(kind: Writable, field: &[u8]) -> Result<&[u8], FormatError> {
+    kind.payload(field).ok_or_else(|| kind.malformed(field))
+}
+
+/// Gathers lines into large writes.
+pub struct TextWriter<W> {
+    pub out: W,
+    line: LineFormat,
+    batch: Vec<u8>,
+}
+
+impl<W: Write> TextWriter<W> {
+    pub fn new(out: W, line: LineFormat) -> Self {
+        Self { out, line, batch: Vec::new() }
+    }
+
     pub fn separator(&self) -> &[u8] {
-        &self.separator
+        &self.line.separator
     }
 
     /// Prints a serialized key and value.
     #[inline(always)]
     pub fn write(&mut self, key: &[u8], value: &[u8]) -> Result<(), OutputError> {
-        self.print(self.key, key)?;
-        self.end_key();
-        self.print(self.value, value)?;
-        Ok(self.end_line()?)
+        if key.len() + value.len() > PIECE_BYTES {
+            return self.write_long(key, value);
+        }
+        self.line.append(key, value, &mut self.batch)?;
+        Ok(self.write_if_full()?)
+    }
+
+    /// Adds whole lines. Many are handed straight to the writer.
+    pub fn write_lines(&mut self, lines: &[u8]) -> io::Result<()> {
+        if lines.len() <= PIECE_BYTES {
+            return self.push(lines);
+        }
+        self.write_batch()?;
+        self.out.write_all(lines)
     }
 
     /// Adds bytes to the open line as they are.
@@ -72,17 +147,12 @@ impl<W: Write> TextWriter<W> {
 
     #[inline(always)]
     pub fn end_key(&mut self) {
-        match self.separator[..] {
-            [byte] => self.batch.push(byte),
-            _ => self.batch.extend_from_slice(&self.separator),
-        }
+        self.line.end_key(&mut self.batch);
     }
 
     #[inline(always)]
     pub fn end_line(&mut self) -> io::Result<()> {
-        if self.has_newline {
-            self.batch.push(b'\n');
-        }
+        self.line.end_line(&mut self.batch);
         self.write_if_full()
     }
 
@@ -94,18 +164,19 @@ impl<W: Write> TextWriter<W> {
         Ok(())
     }
 
-    #[inline(always)]
-    fn print(&mut self, kind: Writable, serialized: &[u8]) -> Result<(), OutputError> {
-        let payload =
-            |kind: Writable| kind.payload(serialized).ok_or_else(|| kind.malformed(serialized));
-        match (kind, self.dialect) {
-            (Writable::Text, _) => self.push(payload(Writable::Text)?)?,
-            (Writable::Bytes, Dialect::File) => self.push_hex(payload(Writable::Bytes)?)?,
-            (Writable::Bytes, Dialect::Streaming) => self.push(payload(Writable::Bytes)?)?,
-            (Writable::Null, Dialect::Streaming) => {
-                self.push(payload(Writable::Null).map(|_| b"(null)")?)?
-            }
-            _ => kind.print(serialized, &mut self.batch)?,
+    #[cold]
+    fn write_long(&mut self, key: &[u8], value: &[u8]) -> Result<(), OutputError> {
+        self.print_in_pieces(self.line.key, key)?;
+        self.end_key();
+        self.print_in_pieces(self.line.value, value)?;
+        Ok(self.end_line()?)
+    }
+
+    fn print_in_pieces(&mut self, kind: Writable, field: &[u8]) -> Result<(), OutputError> {
+        match (kind, self.line.dialect) {
+            (Writable::Bytes, Dialect::File) => self.push_hex(payload(kind, field)?)?,
+            (Writable::Text | Writable::Bytes, _) => self.push(payload(kind, field)?)?,
+            _ => self.line.print(kind, field, &mut self.batch)?,
         }
         Ok(())
     }

@@ -23,7 +23,7 @@ use self::process::{Process, Stdin};
 use self::settings::Settings;
 use super::ReducerError;
 use crate::format::Writable;
-use crate::reduce::output::text::{self, Dialect, TextWriter};
+use crate::reduce::output::text::{self, Dialect, LineFormat, TextWriter};
 use crate::reduce::output::{OutputError, Sink};
 use crate::{Error, Groups, Record};
 
@@ -199,13 +199,13 @@ impl Pipe {
             let outcome = || reader.join().unwrap_or_else(|panic| resume_unwind(panic));
 
             let stdin = Stdin { pipe, ended: &signals.ended };
-            let mut stdin = TextWriter::new(
-                stdin,
+            let line = LineFormat::new(
                 Dialect::Streaming,
                 self.key,
                 self.value,
                 &settings.input_separator,
             );
+            let mut stdin = TextWriter::new(stdin, line);
             let mut send = |record: Record<'_>| -> Result<(), ReducerError> {
                 observe(record);
                 Ok(stdin.write(record.key, record.value)?)

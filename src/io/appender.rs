@@ -1,0 +1,205 @@
+//! Writes a new file from start to end, behind the caller's back and with no thread of its own.
+//!
+//! Output must be synced before it is committed. Through the page cache that is a copy in the
+//! kernel and then one long wait; direct writes on a ring cost almost no CPU and overlap with the
+//! reducer. A file smaller than one buffer makes no ring.
+//!
+//! Invariant: only full buffers go to the ring, so each direct write is aligned. A write that the
+//! ring does not complete is repeated with a plain call, which gives the real error if there is one.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::resource::{Resource, getrlimit};
+
+use super::DiskFile;
+use super::operation::Transfer;
+use super::ring::{InFlight, Ring};
+
+const BUFFER_BYTES: usize = 512 << 10;
+const BUFFERS: usize = 8;
+/// Enough for common devices. One that wants more refuses the write, and gets a buffered one.
+const ALIGN_BYTES: usize = 4096;
+/// How far the file's length runs ahead, since a direct write that extends a file runs alone.
+/// That part is a hole, so it takes no room from anyone.
+const AHEAD_BYTES: u64 = 64 << 20;
+
+pub(crate) struct Appender {
+    file: Arc<DiskFile>,
+    filling: Buffer,
+    /// Where `filling` belongs.
+    offset: u64,
+    /// The file's length, where that was set ahead of the writes.
+    length_bytes: u64,
+    mode: Mode,
+}
+
+enum Mode {
+    /// A ring will be tried once a buffer is full.
+    Untried,
+    Ring(Box<Ring<Write>>),
+    Plain,
+}
+
+struct Write {
+    file: Arc<DiskFile>,
+    offset: u64,
+    buffer: Buffer,
+}
+
+impl InFlight for Write {
+    fn transfer(&mut self) -> Transfer<'_> {
+        let Self { file, offset, buffer } = self;
+        Transfer { file, offset: *offset, buffer: buffer.filled(), is_write: true }
+    }
+
+    fn abandon(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Appender {
+    /// The most memory that the buffers take.
+    pub const MEMORY_BYTES: usize = BUFFERS * (BUFFER_BYTES + ALIGN_BYTES);
+
+    /// `file` is empty. Without `may_use_ring`, it is written with plain calls through the page cache.
+    pub fn new(file: File, path: PathBuf, may_use_ring: bool) -> Self {
+        Self {
+            file: Arc::new(DiskFile::buffered(file, path)),
+            filling: Buffer::new(),
+            offset: 0,
+            length_bytes: 0,
+            mode: if may_use_ring { Mode::Untried } else { Mode::Plain },
+        }
+    }
+
+    /// Takes some of `bytes` and says how many. An error may be that of an earlier write, and
+    /// leaves the file unusable.
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.filling.filled().len() == BUFFER_BYTES {
+            self.write_buffer()?;
+        }
+        Ok(self.filling.fill(bytes))
+    }
+
+    /// Returns once every byte is on the disk.
+    pub fn finish(mut self) -> io::Result<()> {
+        self.leave_ring()?;
+        let (file, tail) = (&self.file.file, self.filling.filled());
+        if self.length_bytes > 0 {
+            file.set_len(self.offset + tail.len() as u64)?;
+        }
+        file.write_all_at(tail, self.offset)?;
+        file.sync_all()
+    }
+
+    fn write_buffer(&mut self) -> io::Result<()> {
+        if let Mode::Untried = self.mode {
+            self.mode = self.try_ring().map_or(Mode::Plain, |ring| Mode::Ring(Box::new(ring)));
+        }
+        let (file, offset) = (Arc::clone(&self.file), self.offset);
+        self.offset += BUFFER_BYTES as u64;
+        let Mode::Ring(ring) = &mut self.mode else {
+            file.file.write_all_at(self.filling.filled(), offset)?;
+            self.filling.clear();
+            let (fd, flags) = (file.file.as_raw_fd(), libc::SYNC_FILE_RANGE_WRITE);
+            // SAFETY: the call takes no pointer. It only starts early what `finish` waits for.
+            unsafe { libc::sync_file_range(fd, offset as _, BUFFER_BYTES as _, flags) };
+            return Ok(());
+        };
+        if self.offset > self.length_bytes {
+            // Passing the limit on a file's size raises a signal. If this fails, writes are slower.
+            let (limit_bytes, _) = getrlimit(Resource::RLIMIT_FSIZE)?;
+            self.length_bytes = (self.offset + AHEAD_BYTES).min(limit_bytes);
+            _ = file.file.set_len(self.length_bytes);
+        }
+        ring.push(Write { file, offset, buffer: std::mem::take(&mut self.filling) });
+        let mut wanted = 0;
+        let (mut write, result) = loop {
+            ring.submit_and_wait(wanted)?;
+            match ring.pop() {
+                Some(completed) => break completed,
+                None if ring.in_flight() < BUFFERS => {
+                    self.filling = Buffer::new();
+                    return Ok(());
+                }
+                None => wanted = 1,
+            }
+        };
+        if result.ok() != Some(BUFFER_BYTES) {
+            self.leave_ring()?;
+            self.file.file.write_all_at(write.buffer.filled(), write.offset)?;
+        }
+        write.buffer.clear();
+        self.filling = write.buffer;
+        Ok(())
+    }
+
+    fn try_ring(&mut self) -> io::Result<Ring<Write>> {
+        let ring = Ring::for_any_thread(BUFFERS)?;
+        Arc::get_mut(&mut self.file).expect("nothing is in flight").make_direct(BUFFER_BYTES)?;
+        Ok(ring)
+    }
+
+    /// Completes what is in flight. All later writes are plain.
+    fn leave_ring(&mut self) -> io::Result<()> {
+        let Mode::Ring(mut ring) = std::mem::replace(&mut self.mode, Mode::Plain) else {
+            return Ok(());
+        };
+        let mut incomplete = Vec::new();
+        while ring.in_flight() > 0 {
+            ring.submit_and_wait(1)?;
+            let completed = ring.pop().filter(|(_, result)| !matches!(result, Ok(BUFFER_BYTES)));
+            incomplete.extend(completed.map(|(write, _)| write));
+        }
+        let file = &self.file.file;
+        fcntl(file, FcntlArg::F_SETFL(OFlag::empty()))?;
+        incomplete.iter_mut().try_for_each(|it| file.write_all_at(it.buffer.filled(), it.offset))
+    }
+}
+
+impl Drop for Appender {
+    /// Waits for the kernel to be done with the buffers, which would otherwise be leaked.
+    fn drop(&mut self) {
+        if let Mode::Ring(ring) = &mut self.mode {
+            while ring.in_flight() > 0 && ring.submit_and_wait(1).is_ok() {
+                ring.pop();
+            }
+        }
+    }
+}
+
+/// [`BUFFER_BYTES`] at an aligned address, touched only as far as they are filled.
+#[derive(Default)]
+struct Buffer {
+    bytes: Vec<u8>,
+    padding_bytes: usize,
+}
+
+impl Buffer {
+    fn new() -> Self {
+        let mut bytes = Vec::<u8>::with_capacity(BUFFER_BYTES + ALIGN_BYTES);
+        let padding_bytes = bytes.as_ptr().align_offset(ALIGN_BYTES);
+        bytes.resize(padding_bytes, 0);
+        Self { bytes, padding_bytes }
+    }
+
+    fn filled(&mut self) -> &mut [u8] {
+        &mut self.bytes[self.padding_bytes..]
+    }
+
+    fn fill(&mut self, bytes: &[u8]) -> usize {
+        let taken = bytes.len().min(BUFFER_BYTES - self.filled().len());
+        self.bytes.extend_from_slice(&bytes[..taken]);
+        taken
+    }
+
+    fn clear(&mut self) {
+        self.bytes.truncate(self.padding_bytes);
+    }
+}
