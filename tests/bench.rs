@@ -262,6 +262,29 @@ fn a_signal_a_kill_or_a_closed_pipe_leaves_nothing_behind() {
 }
 
 #[test]
+fn an_interrupted_benchmark_reports_the_runs_that_it_finished() {
+    let sandbox = Sandbox::new();
+    let line = format!(
+        "bench {TINY} --duration 1h --interval 100ms --sweep io=sync,auto --report report.json"
+    );
+    let mut bench = Running(sandbox.command(&line).stdout(Stdio::piped()).spawn().unwrap());
+    let mut lines = BufReader::new(bench.0.stdout.take().unwrap()).lines();
+    let runs_done =
+        |line: String| serde_json::from_str::<Value>(&line).unwrap()["runs_done"].as_u64();
+    let seen = lines.find_map(|line| runs_done(line.unwrap()).filter(|&runs| runs > 0)).unwrap();
+    assert_eq!(bench.stop(Signal::SIGINT), Some(130));
+
+    let report = fs::read(sandbox.0.path().join("report.json")).unwrap();
+    let report: Value = serde_json::from_slice(&report).unwrap();
+    assert_eq!(
+        (&report["interrupted"], items(&report["results"]).count()),
+        (&Value::Bool(true), 1)
+    );
+    assert!(items(&report["results"][0]["runs"]).count() as u64 >= seen);
+    sandbox.wait_until_clean();
+}
+
+#[test]
 fn a_call_that_cannot_work_is_refused_with_its_flag() {
     let sandbox = Sandbox::new();
     for (flags, word) in [

@@ -81,7 +81,7 @@ impl NewJob {
             value_class: Some(value.class_name().into()),
             comparator: None,
             codec: Some(if codec == Codec::Zlib { "default".into() } else { codec.to_string() }),
-            conf: Some(Default::default()),
+            conf: Default::default(),
             partitions,
             records: None,
             bytes: None,

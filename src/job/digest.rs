@@ -48,7 +48,7 @@ pub struct Digester {
 }
 
 /// In hexadecimal.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Digests {
     /// SHA-256 over each record's key, behind its length as four big-endian bytes.
     pub keys_sha256: String,

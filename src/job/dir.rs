@@ -6,18 +6,20 @@
 //! usercache/<user>/appcache/<application id>/output/<map attempt id>/file.out[.index]
 //! ```
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
+use super::discover::discover;
 use super::error::usage;
+use super::history::History;
 use super::manifest::{MANIFEST_FILE, Manifest};
-use super::maps::Maps;
+use super::maps::{AttemptId, Maps};
 use super::properties::{self, Properties};
 use super::settings::Overrides;
-use super::text_file::read_bounded;
-use super::{discover, sort};
+use super::sort;
 
 pub const SECRET_FILE: &str = "secret";
 const SECRET_BYTES_MAX: u64 = 4096;
@@ -26,11 +28,20 @@ pub struct JobDir {
     pub dir: PathBuf,
     pub id: String,
     pub maps: Maps,
+    /// What shows that `maps` has every map, and a successful attempt of each.
+    pub evidence: Option<Evidence>,
     pub properties: Properties,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Evidence {
+    Manifest,
+    History,
+    UsersWord,
+}
+
 impl JobDir {
-    /// Reads `job.json`, and nothing else, if there is one.
+    /// With a `job.json`, reads nothing else in `dir`.
     pub fn open(dir: &Path, overrides: &Overrides) -> Result<Self> {
         let name = dir.display();
         if !fs::metadata(dir).map_err(|error| usage!("{name}: {error}"))?.is_dir() {
@@ -38,39 +49,64 @@ impl JobDir {
                 "{name} is a file; name a job's directory (`ringmerge pack` makes one of text files)"
             ));
         }
-        let path = dir.join(MANIFEST_FILE);
-        let (id, maps, properties) = if path.symlink_metadata().is_ok() {
-            let read = || {
-                let manifest = Manifest::read(&path)?;
-                let (id, properties) = (manifest.job_id.clone(), manifest.properties());
-                anyhow::Ok((id, manifest.into_maps(dir)?, properties))
+        let mut properties = Properties::within(overrides.memory_bytes);
+        let read_history = |path| History::read(path, properties.allowance());
+        let history = overrides.history.as_deref().map(read_history).transpose()?;
+        let wanted =
+            match (overrides.job.as_deref(), history.as_ref().map(|history| &*history.job_id)) {
+                (Some(wanted), Some(id)) if wanted != id => {
+                    return Err(usage!("--history is that of {id}, not of {wanted}"));
+                }
+                (wanted, id) => wanted.or(id),
             };
-            let (id, maps, properties) =
-                read().map_err(|error| usage!("{}: {error:#}", path.display()))?;
-            if let Some(wanted) = overrides.job.as_ref().filter(|&wanted| *wanted != id) {
-                return Err(usage!("{name} holds {id}, not {wanted}"));
+        let listed = read_manifest(dir, &mut properties)?;
+        let mut properties = overrides.apply(properties)?;
+        if let Some(history) = &history {
+            properties.set(properties::MAPS, history.attempts.len().to_string())?;
+            properties.set(properties::REDUCES, history.reduces.to_string())?;
+            properties.note_counts("--history");
+        }
+
+        let (evidence, (id, maps)) = match (listed, &history) {
+            (Some(listed), _) => (Some(Evidence::Manifest), listed),
+            (None, Some(history)) => {
+                (Some(Evidence::History), discover(dir, wanted, Some(history))?)
             }
-            (id, maps, overrides.apply(properties)?)
-        } else {
-            let properties = overrides.apply(Properties::default())?;
-            let (id, maps) = discover::discover(dir, overrides.job.as_deref())?;
-            // Only the job's settings can show that its last maps are missing.
-            let found = maps.list.len();
-            if let Some(expected) = properties.number::<usize>(properties::MAPS)? {
-                let setting = properties::MAPS;
-                ensure!(
-                    found == expected,
-                    "{name} has the outputs of {found} maps, but {setting} is {expected}"
-                );
+            (None, None) => {
+                (overrides.trust_tree.then_some(Evidence::UsersWord), discover(dir, wanted, None)?)
             }
-            (id, maps, properties)
         };
-        Ok(Self { dir: dir.into(), id, maps, properties })
+        if let Some(wanted) = wanted.filter(|&wanted| wanted != id) {
+            return Err(usage!("{name} holds {id}, not {wanted}"));
+        }
+        let (found, setting) = (maps.list.len(), properties::MAPS);
+        if let Some(expected) = properties.count(setting)? {
+            ensure!(
+                found == expected as usize,
+                "{name} has the outputs of {found} maps, but {setting} is {expected}"
+            );
+        }
+        history.iter().try_for_each(|history| check_attempts(&maps, history))?;
+        Ok(Self { dir: dir.into(), id, maps, evidence, properties })
+    }
+
+    /// Fails unless the maps are known to be the whole job.
+    pub fn require_evidence(&self) -> Result<()> {
+        if self.evidence.is_some() {
+            return Ok(());
+        }
+        Err(usage!(
+            "nothing shows that {} holds all of {}: its last maps may be missing, and an attempt \
+             that failed leaves a short output that looks whole; give the job's .jhist as \
+             --history, or vouch for the tree with --trust-tree",
+            self.dir.display(),
+            self.id
+        ))
     }
 
     /// The number of partitions, as the settings have it or else as the first map has it.
     pub fn partitions(&self) -> Result<u32> {
-        let stated = self.properties.number(properties::REDUCES)?;
+        let stated = self.properties.count(properties::REDUCES)?;
         let partitions = match (stated, self.maps.list.first()) {
             (None, Some(map)) => self.maps.partitions_of(map)?,
             _ => stated.unwrap_or(1),
@@ -108,4 +144,33 @@ impl JobDir {
             path.display()
         ))
     }
+}
+
+/// The job's id and its maps, if there is a `job.json`. Its settings go into `properties`.
+fn read_manifest(dir: &Path, properties: &mut Properties) -> Result<Option<(String, Maps)>> {
+    let path = dir.join(MANIFEST_FILE);
+    let read = || {
+        let mut manifest = Manifest::read(&path, &properties.allowance().fresh())?;
+        manifest.move_settings(properties)?;
+        anyhow::Ok((manifest.job_id.clone(), manifest.into_maps(dir)?))
+    };
+    let listed = path.symlink_metadata().is_ok().then(read).transpose();
+    listed.map_err(|error| usage!("{}: {error:#}", path.display()))
+}
+
+fn check_attempts(maps: &Maps, history: &History) -> Result<()> {
+    let succeeded = |id: AttemptId| history.attempts.get(id.task as usize) == Some(&id.attempt);
+    match maps.list.iter().find(|map| !AttemptId::parse(&map.id).is_some_and(succeeded)) {
+        Some(map) => {
+            Err(usage!("{MANIFEST_FILE} lists {}, which by --history did not succeed", map.id))
+        }
+        None => Ok(()),
+    }
+}
+
+fn read_bounded(path: &Path, bytes_max: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(bytes_max + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= bytes_max, "it is larger than {bytes_max} bytes");
+    Ok(bytes)
 }

@@ -1,7 +1,8 @@
 //! Finds the map outputs in a tree that Hadoop left behind.
 //!
-//! Invariant: the result is one job, with one finished attempt of every map from 0 to the last one
-//! of which there is any trace. Anything less is an error, never a smaller job.
+//! Invariant: the result is one job, with one attempt of every map: those that the job's history
+//! names, or else the latest finished one of each map up to the last of which there is any trace.
+//! Anything less is an error, never a smaller job.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
@@ -10,6 +11,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use walkdir::WalkDir;
 
+use super::history::History;
 use super::maps::{AttemptId, DATA_FILE, INDEX_FILE, Map, Maps, Place};
 use crate::job::error::usage;
 
@@ -23,7 +25,11 @@ struct Sighting {
 }
 
 /// Returns the job's id and its maps. With `wanted`, other jobs in the tree are passed over.
-pub fn discover(root: &Path, wanted: Option<&str>) -> Result<(String, Maps)> {
+pub fn discover(
+    root: &Path,
+    wanted: Option<&str>,
+    history: Option<&History>,
+) -> Result<(String, Maps)> {
     // The attempt's name may be in the root itself, or above it.
     let absolute = root.canonicalize().with_context(|| root.display().to_string())?;
     let mut jobs = BTreeSet::new();
@@ -84,8 +90,8 @@ pub fn discover(root: &Path, wanted: Option<&str>) -> Result<(String, Maps)> {
     }
 
     let job_id = only_job(root, jobs, wanted)?;
-    let list =
-        one_attempt_each(sightings).with_context(|| format!("{job_id} in {}", root.display()))?;
+    let list = one_attempt_each(sightings, history)
+        .with_context(|| format!("{job_id} in {}", root.display()))?;
     let mut places: Vec<_> = places.into_iter().collect();
     places.sort_unstable_by_key(|&(_, number)| number);
     Ok((job_id, Maps { list, places: places.into_iter().map(|(place, _)| place).collect() }))
@@ -118,8 +124,7 @@ fn only_job(root: &Path, jobs: BTreeSet<String>, wanted: Option<&str>) -> Result
     }
 }
 
-/// Takes the latest finished attempt of each map.
-fn one_attempt_each(mut sightings: Vec<Sighting>) -> Result<Vec<Map>> {
+fn one_attempt_each(mut sightings: Vec<Sighting>, history: Option<&History>) -> Result<Vec<Map>> {
     sightings.sort_unstable_by_key(|seen| (seen.task, seen.attempt, seen.data_place));
     if sightings.iter().all(|seen| seen.data_place.is_none()) {
         bail!(
@@ -127,6 +132,40 @@ fn one_attempt_each(mut sightings: Vec<Sighting>) -> Result<Vec<Map>> {
              before that, or set yarn.nodemanager.delete.debug-delay-sec"
         );
     }
+    match history {
+        Some(history) => successful_attempts(&mut sightings, history),
+        None => latest_attempts(&mut sightings),
+    }
+}
+
+/// The map, if the sightings of one attempt have both its files.
+fn finished(attempt: &mut [Sighting]) -> Option<Map> {
+    let data_place = attempt.iter().find_map(|seen| seen.data_place)?;
+    let index_place = attempt.iter().find_map(|seen| seen.index_place)?;
+    let (number, id) = (attempt[0].task, std::mem::take(&mut attempt[0].id));
+    Some(Map { id, number, data_place, index_place })
+}
+
+fn successful_attempts(sightings: &mut [Sighting], history: &History) -> Result<Vec<Map>> {
+    let maps = history.attempts.len();
+    if let Some(extra) = sightings.last().filter(|seen| seen.task as usize >= maps) {
+        bail!("there is {}, but the history has only {maps} maps", extra.id);
+    }
+    let find = |(map, &attempt)| {
+        let start = sightings.partition_point(|seen| (seen.task, seen.attempt) < (map, attempt));
+        let end = sightings.partition_point(|seen| (seen.task, seen.attempt) <= (map, attempt));
+        finished(&mut sightings[start..end]).with_context(|| {
+            format!(
+                "there is no whole output of {}, the attempt of map {map} that succeeded; \
+                 gather the local directories of every node that ran a map",
+                history.attempt_id(map)
+            )
+        })
+    };
+    (0..).zip(&history.attempts).map(find).collect()
+}
+
+fn latest_attempts(sightings: &mut [Sighting]) -> Result<Vec<Map>> {
     let mut maps = Vec::new();
     for task in sightings.chunk_by_mut(|a, b| a.task == b.task) {
         let number = maps.len() as u32;
@@ -137,12 +176,8 @@ fn one_attempt_each(mut sightings: Vec<Sighting>) -> Result<Vec<Map>> {
                 task[0].task
             );
         }
-        let finished = task.chunk_by_mut(|a, b| a.attempt == b.attempt).rev().find_map(|attempt| {
-            let data_place = attempt.iter().find_map(|seen| seen.data_place)?;
-            let index_place = attempt.iter().find_map(|seen| seen.index_place)?;
-            Some(Map { id: std::mem::take(&mut attempt[0].id), number, data_place, index_place })
-        });
-        let Some(map) = finished else {
+        let attempts = task.chunk_by_mut(|a, b| a.attempt == b.attempt);
+        let Some(map) = attempts.rev().find_map(finished) else {
             let last = &task[task.len() - 1];
             let missing = if last.data_place.is_some() { INDEX_FILE } else { DATA_FILE };
             bail!("no attempt of map {number} finished: {} has no {missing}", last.id);

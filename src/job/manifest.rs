@@ -1,18 +1,25 @@
 //! `job.json`: what a job directory says about itself.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
 
+use super::allowance::Allowance;
 use super::maps::{AttemptId, Map, Maps, Place};
 use super::properties::{self as names, Properties};
+use super::text_file;
 use crate::format::shuffle::is_valid_id;
 
 pub const MANIFEST_FILE: &str = "job.json";
+/// What the list may take for each map, its indentation included. The cap allows for the maps.
+const MAP_BYTES: u64 = 128;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize)]
 pub struct Manifest {
     pub job_id: String,
     pub user: String,
@@ -20,7 +27,7 @@ pub struct Manifest {
     pub value_class: Option<String>,
     pub comparator: Option<String>,
     pub codec: Option<String>,
-    pub conf: Option<BTreeMap<String, serde_json::Value>>,
+    pub conf: BTreeMap<String, String>,
     pub partitions: u32,
     pub records: Option<u64>,
     pub bytes: Option<u64>,
@@ -28,8 +35,12 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub fn read(path: &Path) -> Result<Self> {
-        let manifest: Self = serde_json::from_str(&super::text_file::read_text(path)?)?;
+    /// All but the list of maps must fit in `allowance`.
+    pub fn read(path: &Path, allowance: &Allowance) -> Result<Self> {
+        let mut json =
+            serde_json::Deserializer::from_reader(allowance.meter(text_file::open(path)?));
+        let manifest = json.deserialize_map(Fields(allowance))?;
+        json.end()?;
         // Both become parts of paths, and the job's id part of each request.
         let (job_id, user) = (&manifest.job_id, &manifest.user);
         ensure!(
@@ -50,24 +61,26 @@ impl Manifest {
         Place { before: root.join(PathBuf::from_iter(parts)), after: PathBuf::new() }
     }
 
-    /// The manifest's settings under Hadoop's names.
-    pub fn properties(&self) -> Properties {
-        let mut properties = Properties::default();
-        for (name, value) in self.conf.iter().flatten() {
-            properties.set(name, value.as_str().map_or_else(|| value.to_string(), String::from));
+    /// Moves the manifest's settings into `properties`, under Hadoop's names.
+    pub fn move_settings(&mut self, properties: &mut Properties) -> Result<()> {
+        for (name, value) in std::mem::take(&mut self.conf) {
+            properties.set(&name, value)?;
         }
+        properties.note_counts("the conf of job.json");
         for (name, value) in [
             (names::MAP_KEY_CLASS, &self.key_class),
             (names::MAP_VALUE_CLASS, &self.value_class),
             (names::SORT_COMPARATOR, &self.comparator),
         ] {
-            value.iter().for_each(|value| properties.set(name, value));
+            value.iter().try_for_each(|value| properties.set(name, value))?;
         }
         if let Some(codec) = &self.codec {
-            super::settings::set_codec(&mut properties, codec);
+            super::settings::set_codec(properties, codec)?;
         }
-        properties.set(names::REDUCES, self.partitions.to_string());
-        properties
+        properties.set(names::MAPS, self.maps.len().to_string())?;
+        properties.set(names::REDUCES, self.partitions.to_string())?;
+        properties.note_counts(MANIFEST_FILE);
+        Ok(())
     }
 
     /// The maps in the order listed, numbered in the order of their tasks.
@@ -98,5 +111,108 @@ impl Manifest {
             list[position].number = number;
         }
         Ok(Maps { list, places })
+    }
+}
+
+/// Reads a manifest. A derived reader could not settle with the allowance as the lists grow.
+struct Fields<'a>(&'a Allowance);
+
+impl<'de> Visitor<'de> for Fields<'_> {
+    type Value = Manifest;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object with job_id, user, partitions and maps")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Manifest, A::Error> {
+        let (mut manifest, mut seen) = (Manifest::default(), Vec::new());
+        while let Some(name) = map.next_key::<String>()? {
+            match name.as_str() {
+                _ if seen.contains(&name) => {
+                    return Err(Error::custom(format!("duplicate field `{name}`")));
+                }
+                "job_id" => manifest.job_id = map.next_value()?,
+                "user" => manifest.user = map.next_value()?,
+                "key_class" => manifest.key_class = map.next_value()?,
+                "value_class" => manifest.value_class = map.next_value()?,
+                "comparator" => manifest.comparator = map.next_value()?,
+                "codec" => manifest.codec = map.next_value()?,
+                "conf" => manifest.conf = map.next_value_seed(Conf(self.0))?,
+                "partitions" => manifest.partitions = map.next_value()?,
+                "maps" => manifest.maps = map.next_value_seed(MapIds(self.0))?,
+                _ => {
+                    map.next_value::<IgnoredAny>()?;
+                    continue;
+                }
+            }
+            seen.push(name);
+        }
+        let mut required = ["job_id", "user", "partitions", "maps"].into_iter();
+        match required.find(|name| !seen.iter().any(|seen| seen == name)) {
+            Some(name) => Err(Error::missing_field(name)),
+            None => Ok(manifest),
+        }
+    }
+}
+
+struct Conf<'a>(&'a Allowance);
+
+impl<'de> DeserializeSeed<'de> for Conf<'_> {
+    type Value = BTreeMap<String, String>;
+
+    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<Self::Value, D::Error> {
+        json.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Conf<'_> {
+    type Value = BTreeMap<String, String>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object of Hadoop properties")
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<Self::Value, E> {
+        Ok(BTreeMap::new())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut conf = BTreeMap::new();
+        while let Some((name, json)) = map.next_entry::<String, Box<RawValue>>()? {
+            // The text was charged as it was read.
+            self.0.charge_entry("", "").map_err(Error::custom)?;
+            conf.insert(
+                name,
+                serde_json::from_str(json.get()).unwrap_or_else(|_| json.get().into()),
+            );
+        }
+        Ok(conf)
+    }
+}
+
+struct MapIds<'a>(&'a Allowance);
+
+impl<'de> DeserializeSeed<'de> for MapIds<'_> {
+    type Value = Vec<Box<str>>;
+
+    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<Self::Value, D::Error> {
+        json.deserialize_seq(self)
+    }
+}
+
+impl<'de> Visitor<'de> for MapIds<'_> {
+    type Value = Vec<Box<str>>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of map attempt ids")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+        let (mut ids, used_bytes) = (Vec::new(), self.0.used_bytes());
+        while let Some(id) = list.next_element()? {
+            ids.push(id);
+            self.0.refund(MAP_BYTES.min(self.0.used_bytes() - used_bytes));
+        }
+        Ok(ids)
     }
 }

@@ -80,10 +80,8 @@ impl Maps {
         let path = self.files(map).index;
         let context = || format!("map {}: {}", map.id, path.display());
         let bytes = fs::metadata(&path).with_context(context)?.len();
-        let entries = bytes.checked_sub(8).filter(|entry_bytes| entry_bytes % 24 == 0);
-        let partitions = entries.and_then(|entry_bytes| u32::try_from(entry_bytes / 24).ok());
         let damaged = format!("no index is {bytes} bytes long; this one is truncated or damaged");
-        partitions.context(damaged).with_context(context)
+        index::partitions_in(bytes).ok().context(damaged).with_context(context)
     }
 }
 

@@ -2,12 +2,15 @@
 //!
 //! This is the product behind the `ringmerge` command, and no part of the library's stable API.
 
+mod allowance;
 mod create;
 pub mod digest;
 mod dir;
 mod discover;
 pub mod error;
+mod history;
 pub mod interrupt;
+mod job_xml;
 mod manifest;
 mod maps;
 pub mod parallel;
@@ -19,7 +22,7 @@ mod text_file;
 pub mod units;
 
 pub use create::{NewJob, summary};
-pub use dir::{JobDir, SECRET_FILE};
+pub use dir::{Evidence, JobDir, SECRET_FILE};
 pub use manifest::MANIFEST_FILE;
 pub use maps::{Maps, read_index};
 pub use properties::Properties;

@@ -4,12 +4,12 @@
 //! source overrides an earlier one across spellings. `${...}` is expanded when a value is read.
 
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::str::FromStr;
+use std::io;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 
 use crate::format::Codec;
+use crate::job::allowance::Allowance;
 use crate::job::error::usage;
 
 /// Hadoop's own bound on substitutions in one value, which also ends cycles.
@@ -56,90 +56,127 @@ const OLD_NAMES: &[(&str, &str)] = &[
     ("mapred.textoutputformat.separator", OUTPUT_SEPARATOR),
 ];
 
-fn current_name(name: &str) -> &str {
+pub(super) fn current_name(name: &str) -> &str {
     let renamed = OLD_NAMES.iter().find(|(old, _)| *old == name);
     renamed.map_or(name, |(_, current)| current)
 }
 
+/// Removes what Java's `String.trim` does: spaces and control characters, and no other white space.
+pub(super) fn java_trim(text: &str) -> &str {
+    text.trim_matches(|character| character <= ' ')
+}
+
 /// A job's properties. The last value set wins.
 #[derive(Default)]
-pub struct Properties(BTreeMap<String, String>);
+pub struct Properties {
+    values: BTreeMap<String, Value>,
+    allowance: Allowance,
+    /// What each source said the numbers of maps and reduces are, even if a later one differs.
+    counts: Vec<Count>,
+}
+
+struct Value {
+    text: String,
+    /// Whether Hadoop itself may have read it, rather than someone having typed it for us.
+    is_from_file: bool,
+}
+
+struct Count {
+    name: &'static str,
+    text: String,
+    source: &'static str,
+}
 
 impl Properties {
-    pub fn set(&mut self, name: &str, value: impl Into<String>) {
-        self.0.insert(current_name(name.trim()).into(), value.into());
+    /// An empty table that is held to its share of this budget, or of the default one.
+    pub fn within(memory_bytes: Option<u64>) -> Self {
+        let allowance = Allowance::of_budget(memory_bytes);
+        Self { values: BTreeMap::new(), allowance, counts: Vec::new() }
     }
 
-    /// Sets every property of a `job.xml`.
-    pub fn load_xml(&mut self, path: &Path) -> Result<()> {
-        let loaded = super::text_file::read_text(path).and_then(|text| self.parse_xml(&text));
-        loaded.map_err(|error| usage!("--conf {}: {error:#}", path.display()))
+    pub(super) fn allowance(&self) -> &Allowance {
+        &self.allowance
     }
 
-    fn parse_xml(&mut self, text: &str) -> Result<()> {
-        let options = roxmltree::ParsingOptions { allow_dtd: true, ..Default::default() };
-        let document = roxmltree::Document::parse_with_options(text, options)
-            .context("it is not well-formed XML")?;
-        if !document.root_element().has_tag_name("configuration") {
-            bail!("not a Hadoop configuration: the root element is not <configuration>");
-        }
-        if document.descendants().any(|node| node.has_tag_name("include")) {
-            bail!("XInclude is not followed; use the job.xml that Hadoop wrote, which has none");
-        }
-        for property in document.descendants().filter(|node| node.has_tag_name("property")) {
-            let field = |name: &str| match property.children().find(|n| n.has_tag_name(name)) {
-                Some(element) => {
-                    let pieces = element.children().filter(|node| node.is_text());
-                    Some(pieces.filter_map(|node| node.text()).collect::<String>())
-                }
-                None => property.attribute(name).map(String::from),
-            };
-            let name = field("name").with_context(|| {
-                let line = document.text_pos_at(property.range().start).row;
-                format!("the <property> at line {line} has no <name>")
-            })?;
-            if let Some(value) = field("value").filter(|value| !value.is_empty()) {
-                self.set(&name, value);
+    pub fn set(&mut self, name: &str, value: impl Into<String>) -> io::Result<()> {
+        self.insert(name, Value { text: value.into(), is_from_file: false })
+    }
+
+    pub(super) fn set_from_file(&mut self, name: &str, text: String) -> io::Result<()> {
+        self.insert(name, Value { text, is_from_file: true })
+    }
+
+    fn insert(&mut self, name: &str, value: Value) -> io::Result<()> {
+        self.allowance.charge_entry(name, &value.text)?;
+        self.values.insert(current_name(java_trim(name)).into(), value);
+        Ok(())
+    }
+
+    pub(super) fn is_from_file(&self, name: &str) -> bool {
+        self.values.get(name).is_some_and(|value| value.is_from_file)
+    }
+
+    /// Notes the numbers of maps and reduces, once `source` has set its properties.
+    pub(super) fn note_counts(&mut self, source: &'static str) {
+        for name in [MAPS, REDUCES] {
+            if let Some(value) = self.values.get(name) {
+                self.counts.push(Count { name, text: value.text.clone(), source });
             }
         }
-        Ok(())
+    }
+
+    /// The number of maps or reduces. It is a fact about the job, so no source may override another.
+    pub fn count(&self, name: &str) -> Result<Option<u32>> {
+        let mut agreed = None;
+        for Count { text, source, .. } in self.counts.iter().filter(|count| count.name == name) {
+            let Some(count) = integer(name, &self.expand(name, text)?)? else {
+                continue;
+            };
+            let (first, first_source) = *agreed.get_or_insert((count, source));
+            if count != first {
+                return Err(usage!(
+                    "{name} is {first} in {first_source}, but {count} in {source}; \
+                     one of them is wrong, or is another job's"
+                ));
+            }
+        }
+        Ok(agreed.map(|(count, _)| count))
     }
 
     /// The value with its variables expanded, and white space kept: separators consist of it.
     pub fn verbatim(&self, name: &str) -> Result<Option<String>> {
-        let Some(mut value) = self.0.get(name).cloned() else {
-            return Ok(None);
-        };
-        for _ in 0..=SUBSTITUTIONS_MAX {
-            // As in Hadoop, a variable that is not set ends the expansion and stays as written.
+        self.values.get(name).map(|value| self.expand(name, &value.text)).transpose()
+    }
+
+    /// Hadoop's `substituteVars`, without Java's system properties.
+    fn expand(&self, name: &str, written: &str) -> Result<String> {
+        let mut value = written.to_owned();
+        for _ in 0..SUBSTITUTIONS_MAX {
+            // A variable that is not set ends the expansion and stays as written.
             let Some((start, end)) = first_variable(&value) else {
-                return Ok(Some(value));
+                return Ok(value);
             };
             let Some(replacement) = self.variable(&value[start + 2..end]) else {
-                return Ok(Some(value));
+                return Ok(value);
             };
+            if replacement.contains(&value[start..=end]) {
+                return Ok(written.into());
+            }
+            let room = self.allowance.fresh().charge((value.len() + replacement.len()) as u64);
+            room.map_err(|error| usage!("{name}, once its variables are expanded: {error}"))?;
             value.replace_range(start..=end, &replacement);
         }
-        Err(usage!("{name} refers to itself, or to more than {SUBSTITUTIONS_MAX} variables"))
+        Err(usage!("the variables in {name} form a cycle, or are {SUBSTITUTIONS_MAX} or more"))
     }
 
     fn variable(&self, name: &str) -> Option<String> {
-        let Some(name) = name.strip_prefix("env.") else {
-            return self.0.get(current_name(name)).cloned();
-        };
-        let environment = |name| std::env::var(name).ok();
-        if let Some((name, default)) = name.split_once(":-") {
-            environment(name).filter(|value| !value.is_empty()).or(Some(default.into()))
-        } else if let Some((name, default)) = name.split_once('-') {
-            environment(name).or(Some(default.into()))
-        } else {
-            environment(name)
-        }
+        let property = || self.values.get(current_name(name)).map(|value| value.text.clone());
+        name.strip_prefix("env.").and_then(environment).or_else(property)
     }
 
     /// The trimmed value, unless that is empty.
     pub fn get(&self, name: &str) -> Result<Option<String>> {
-        let value = self.verbatim(name)?.map(|value| value.trim().to_owned());
+        let value = self.verbatim(name)?.map(|value| java_trim(&value).to_owned());
         Ok(value.filter(|value| !value.is_empty()))
     }
 
@@ -148,12 +185,20 @@ impl Properties {
         names.iter().find_map(|name| self.get(name).transpose()).transpose()
     }
 
-    pub fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
-        self.parsed(name, "a whole number in range")
+    pub fn number(&self, name: &str) -> Result<Option<u32>> {
+        integer(name, &self.verbatim(name)?.unwrap_or_default())
     }
 
     pub fn boolean(&self, name: &str) -> Result<Option<bool>> {
-        self.parsed(name, "true or false")
+        let Some(value) = self.get(name)? else {
+            return Ok(None);
+        };
+        match value.to_ascii_lowercase().parse() {
+            Ok(value) => Ok(Some(value)),
+            // Hadoop took the default for it, and wrote the map outputs accordingly.
+            Err(_) if self.is_from_file(name) => Ok(None),
+            Err(_) => Err(usage!("{name} is {value:?}; expected true or false")),
+        }
     }
 
     /// The codec that a `switch` property turns on and a `class` property names.
@@ -165,25 +210,60 @@ impl Properties {
         codec.map_err(|error| usage!("{error}"))
     }
 
-    fn parsed<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>> {
-        let parse = |value: String| {
-            let parsed = value.to_ascii_lowercase().parse();
-            parsed.map_err(|_| usage!("{name} is {value:?}; expected {expected}"))
-        };
-        self.get(name)?.map(parse).transpose()
-    }
-
     /// Every property under each of its names, expanded: what a Streaming reducer is shown.
     pub fn expanded(&self) -> Result<BTreeMap<String, String>> {
         let mut all = BTreeMap::new();
-        for name in self.0.keys() {
-            let value = self.verbatim(name)?.unwrap_or_default();
-            let old_names = OLD_NAMES.iter().filter(|(_, current)| current == name);
-            all.extend(old_names.map(|(old, _)| (old.to_string(), value.clone())));
-            all.insert(name.clone(), value);
-        }
+        self.expand_all(|name, value| _ = all.insert(name.into(), value.into()))?;
         Ok(all)
     }
+
+    /// The memory that [`Self::expanded`] takes.
+    pub fn expanded_bytes(&self) -> Result<u64> {
+        self.expand_all(|_, _| {})
+    }
+
+    fn expand_all(&self, mut each: impl FnMut(&str, &str)) -> Result<u64> {
+        let allowance = self.allowance.fresh();
+        for (name, value) in &self.values {
+            let value = self.expand(name, &value.text)?;
+            let old_names = OLD_NAMES.iter().filter(|(_, current)| current == name);
+            for name in old_names.map(|(old, _)| *old).chain([name.as_str()]) {
+                let room = allowance.charge_entry(name, &value);
+                room.map_err(|error| usage!("the reducer's environment: {error}"))?;
+                each(name, &value);
+            }
+        }
+        Ok(allowance.used_bytes())
+    }
+
+    /// The memory that the table takes.
+    pub fn held_bytes(&self) -> u64 {
+        self.allowance.used_bytes()
+    }
+}
+
+/// Decimal or hexadecimal, as for Hadoop's `getInt`. A blank value is none.
+fn integer(name: &str, text: &str) -> Result<Option<u32>> {
+    let text = java_trim(text);
+    let parsed = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => u32::from_str_radix(digits, 16),
+        None if text.is_empty() => return Ok(None),
+        None => text.parse(),
+    };
+    parsed.map(Some).map_err(|_| usage!("{name} is {text:?}; expected a whole number in range"))
+}
+
+/// `NAME`; `NAME-default` for one that is not set; or `NAME:-default` for an empty one too.
+fn environment(reference: &str) -> Option<String> {
+    let value = |name| std::env::var(name).ok();
+    let Some((name, default)) = reference.split_once('-') else {
+        return value(reference);
+    };
+    let value = match name.strip_suffix(':') {
+        Some(name) => value(name).filter(|value| !value.is_empty()),
+        None => value(name),
+    };
+    value.or_else(|| Some(default.into()))
 }
 
 /// The positions of `$` and `}` in the first `${name}` that has no other nested in it.
@@ -201,7 +281,7 @@ mod tests {
 
     fn properties(pairs: &[(&str, &str)]) -> Properties {
         let mut properties = Properties::default();
-        pairs.iter().for_each(|(name, value)| properties.set(name, *value));
+        pairs.iter().for_each(|(name, value)| properties.set(name, *value).unwrap());
         properties
     }
 
@@ -214,7 +294,8 @@ mod tests {
             (REDUCES, "7"),
             ("unset", "${nothing}/${which}"),
             ("default", "${env.RINGMERGE_UNSET:-x}"),
-            ("cycle", "a${cycle}"),
+            ("cycle", "a${back}"),
+            ("back", "b${cycle}"),
         ]);
         let get = |name| properties.get(name).unwrap().unwrap();
         assert_eq!(get("nested"), "<7>");
@@ -228,16 +309,5 @@ mod tests {
         let properties =
             properties(&[(MAP_COMPRESS, "false"), ("mapred.compress.map.output", " TRUE ")]);
         assert_eq!(properties.boolean(MAP_COMPRESS).unwrap(), Some(true));
-    }
-
-    #[test]
-    fn xml_has_elements_attributes_and_comments_inside_values() {
-        let mut properties = Properties::default();
-        let xml = "<configuration><property name='a' value='1'/>
-            <property><name> b </name><value>&#9;<!-- tab -->x</value></property></configuration>";
-        properties.parse_xml(xml).unwrap();
-        assert_eq!(properties.number("a").unwrap(), Some(1));
-        assert_eq!(properties.verbatim("b").unwrap().unwrap(), "\tx");
-        assert!(properties.parse_xml("<project/>").is_err());
     }
 }

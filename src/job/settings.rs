@@ -4,10 +4,12 @@
 //! is one rule for each setting. A key type is never assumed, and an order that the engine does
 //! not have is refused.
 
+use std::io;
 use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::job_xml;
 use super::properties::{self as names, Properties};
 use crate::Order;
 use crate::format::{Codec, KeyFields, Writable};
@@ -17,6 +19,9 @@ const LONG_DECREASING: &str = "org.apache.hadoop.io.LongWritable$DecreasingCompa
 const KEY_FIELDS: &str = "org.apache.hadoop.mapreduce.lib.partition.KeyFieldBasedComparator";
 const KEY_FIELDS_OLD_API: &str = "org.apache.hadoop.mapred.lib.KeyFieldBasedComparator";
 const ENCRYPTED: &str = "mapreduce.job.encrypted-intermediate-data";
+/// Hadoop sets these as it submits a job, and a site's files have no use for them.
+const SET_FOR_EACH_JOB: [&str; 4] =
+    ["mapreduce.job.dir", "mapreduce.job.submithostname", "mapreduce.job.id", "mapreduce.job.name"];
 
 /// Settings from the command line.
 #[derive(Default, clap::Args)]
@@ -40,6 +45,15 @@ pub struct Overrides {
     /// The job to use, when the directory holds several
     #[arg(long, value_name = "ID")]
     pub job: Option<String>,
+    /// The job's .jhist, which says what a tree without job.json must hold to be complete
+    #[arg(long, value_name = "FILE")]
+    pub history: Option<PathBuf>,
+    /// Take such a tree for complete, and the latest attempt of each map for the successful one
+    #[arg(long, conflicts_with = "history")]
+    pub trust_tree: bool,
+    /// The budget, which bounds the settings too. `None` is the default one.
+    #[arg(skip)]
+    pub memory_bytes: Option<u64>,
 }
 
 fn definition(text: &str) -> Result<(String, String), &'static str> {
@@ -56,23 +70,43 @@ impl Overrides {
     /// Lays these settings over `properties`.
     pub fn apply(&self, mut properties: Properties) -> Result<Properties> {
         if let Some(path) = &self.conf {
-            properties.load_xml(path)?;
+            let loaded = job_xml::load(path, &mut properties);
+            loaded.map_err(|error| usage!("--conf {}: {error:#}", path.display()))?;
+            properties.note_counts("--conf");
         }
-        self.define.iter().for_each(|(name, value)| properties.set(name, value));
-        self.key_type.iter().for_each(|class| properties.set(names::MAP_KEY_CLASS, class));
-        self.value_type.iter().for_each(|class| properties.set(names::MAP_VALUE_CLASS, class));
-        self.codec.iter().for_each(|codec| set_codec(&mut properties, codec));
+        self.apply_flags(&mut properties).map_err(|error| usage!("the job's settings: {error}"))?;
+        properties.note_counts("-D");
         Ok(properties)
+    }
+
+    fn apply_flags(&self, properties: &mut Properties) -> io::Result<()> {
+        self.define.iter().try_for_each(|(name, value)| properties.set(name, value))?;
+        self.key_type.iter().try_for_each(|class| properties.set(names::MAP_KEY_CLASS, class))?;
+        self.value_type
+            .iter()
+            .try_for_each(|class| properties.set(names::MAP_VALUE_CLASS, class))?;
+        self.codec.iter().try_for_each(|codec| set_codec(properties, codec))
     }
 }
 
 /// Hadoop has a switch and a class where we have one name.
-pub(super) fn set_codec(properties: &mut Properties, codec: &str) {
+pub(super) fn set_codec(properties: &mut Properties, codec: &str) -> io::Result<()> {
     let compress = codec.parse() != Ok(Codec::None);
-    properties.set(names::MAP_COMPRESS, compress.to_string());
     if compress {
-        properties.set(names::MAP_CODEC, codec);
+        properties.set(names::MAP_CODEC, codec)?;
     }
+    properties.set(names::MAP_COMPRESS, compress.to_string())
+}
+
+/// The first of the `settings` that is set. A job's own `job.xml` that sets none of them shows
+/// that the job ran with Hadoop's `default`; a site's file, or no file, shows nothing.
+fn class(
+    properties: &Properties,
+    settings: [&str; 2],
+    default: Writable,
+) -> Result<Option<String>> {
+    let is_jobs_own = SET_FOR_EACH_JOB.iter().any(|name| properties.is_from_file(name));
+    Ok(properties.first(&settings)?.or(is_jobs_own.then(|| default.class_name().into())))
 }
 
 /// A comparator class, as the engine has it.
@@ -99,19 +133,21 @@ impl RecordFormat {
         if properties.boolean(ENCRYPTED)? == Some(true) {
             return Err(usage!("{ENCRYPTED} is true, and encrypted map outputs cannot be read"));
         }
-        let Some(key_class) = properties.first(&[names::MAP_KEY_CLASS, names::OUTPUT_KEY_CLASS])?
+        let Some(key_class) =
+            class(properties, [names::MAP_KEY_CLASS, names::OUTPUT_KEY_CLASS], Writable::Long)?
         else {
             return Err(usage!(
-                "map outputs do not record their key type; give --conf job.xml, or --key-type, \
+                "map outputs do not record their key type; give the job's own job.xml as --conf, or --key-type, \
                  --value-type and --codec"
             ));
         };
         let key = key_class.parse().map_err(|error| usage!("cannot order the keys: {error}"))?;
-        let value_class = properties.first(&[names::MAP_VALUE_CLASS, names::OUTPUT_VALUE_CLASS])?;
+        let value_class =
+            class(properties, [names::MAP_VALUE_CLASS, names::OUTPUT_VALUE_CLASS], Writable::Text)?;
         let value_class = value_class.map(java_class).transpose()?;
         let codec = properties.codec(names::MAP_COMPRESS, names::MAP_CODEC)?;
         let setting = format!("io.compression.codec.{codec}.buffersize");
-        let codec_buffer_bytes = match properties.number::<u32>(&setting)? {
+        let codec_buffer_bytes = match properties.number(&setting)? {
             Some(bytes @ 1..) => bytes as usize,
             _ => Codec::BUFFER_BYTES,
         };

@@ -1,24 +1,13 @@
-//! Reads small files whole.
+//! Opens files of text.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
-const SETTINGS_BYTES_MAX: u64 = 1 << 30;
-
-pub fn read_bounded(path: &Path, bytes_max: u64) -> Result<Vec<u8>> {
-    let file = File::open(path)?;
-    let mut bytes = Vec::with_capacity(file.metadata()?.len().min(bytes_max) as usize + 1);
-    file.take(bytes_max + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= bytes_max, "it is larger than {bytes_max} bytes");
-    Ok(bytes)
-}
-
-/// Reads a settings file: UTF-8, or what its byte-order mark says.
-pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = read_bounded(path, SETTINGS_BYTES_MAX)?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    (!malformed).then(|| text.into_owned()).context("it is not UTF-8 text; save it as UTF-8")
+/// Gives UTF-8 if the file has a byte-order mark, and otherwise its bytes as they are.
+pub fn open(path: &Path) -> io::Result<impl BufRead + use<>> {
+    let mut decoder = DecodeReaderBytesBuilder::new();
+    Ok(BufReader::new(decoder.utf8_passthru(true).strip_bom(true).build(File::open(path)?)))
 }

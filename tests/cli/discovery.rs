@@ -5,7 +5,8 @@ use std::os::unix::fs::symlink;
 
 use crate::support::Sandbox;
 
-const REDUCE: &str = "reduce tree --key-type text --value-type int --codec snappy --reducer sum";
+const REDUCE: &str =
+    "reduce tree --trust-tree --key-type text --value-type int --codec snappy --reducer sum";
 
 /// A job of three maps, and the sums that Hadoop gave for it.
 fn job() -> (Sandbox, String) {
@@ -32,7 +33,7 @@ fn a_local_job_runners_tree() {
         copy_map(&sandbox, map, &format!("{job}/attempt_local42_0001_m_00000{map}_0/output"));
     }
     assert_eq!(sandbox.ok(REDUCE), sums);
-    sandbox.exits("reduce tree", 2, &["--key-type"]);
+    sandbox.exits("reduce tree --trust-tree", 2, &["--key-type"]);
 }
 
 #[test]
@@ -74,7 +75,10 @@ fn only_directories_without_outputs_may_be_unsearchable() {
 fn classes_need_no_package() {
     let (sandbox, sums) = job();
     let types = "--key-type Text --value-type IntWritable --codec SnappyCodec";
-    assert_eq!(sandbox.ok(&format!("reduce job/usercache {types} --reducer sum")), sums);
+    assert_eq!(
+        sandbox.ok(&format!("reduce job/usercache --trust-tree {types} --reducer sum")),
+        sums
+    );
     sandbox.exits("reduce job --key-type my.own.Text", 2, &["my.own.Text"]);
 }
 

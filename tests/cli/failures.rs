@@ -103,3 +103,30 @@ fn a_dead_server_is_warned_of_before_the_run_gives_up() {
         "{stderr}"
     );
 }
+
+#[test]
+fn a_server_that_has_more_partitions_than_the_settings() {
+    let sandbox = job();
+    let (_server, address) = sandbox.serve("job");
+    sandbox.edit_manifest(|manifest| manifest["partitions"] = 1.into());
+    fails(&sandbox, &format!("--from {address}"), &[&address, "has partition 1"]);
+    let output = sandbox.command(&format!("reduce job --from {address}")).output().unwrap();
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
+}
+
+#[test]
+fn what_fails_after_the_commit_has_a_status_of_its_own() {
+    let sandbox = job();
+    for (flag, out) in [("--report", "a"), ("--trace", "b")] {
+        let line = format!("reduce job --output {out} {flag} /dev/full");
+        sandbox.exits(&line, 3, &["result is complete", flag]);
+        assert_eq!(sandbox.list(out), ["_SUCCESS", "part-r-00000", "part-r-00001"]);
+    }
+    sandbox.write("lines", "a\t1\n");
+    for (verb, out) in [("gen --bytes 1k", "c"), ("pack lines", "d")] {
+        let full = fs::File::create("/dev/full").unwrap();
+        let output = sandbox.command(&format!("{verb} --out {out}")).stdout(full).output().unwrap();
+        assert_eq!(output.status.code(), Some(3), "{verb}");
+        sandbox.ok(&format!("inspect {out}"));
+    }
+}

@@ -1,11 +1,15 @@
 //! Runs the `ringmerge` command as its users do. Servers listen on loopback only.
 #![cfg(feature = "cli")]
 
+mod bounds;
+mod combiner;
 mod discovery;
 mod failures;
 mod fixtures;
 mod generate;
+mod history;
 mod inspect;
+mod job_xml;
 mod output;
 mod pack;
 mod serve;

@@ -59,7 +59,7 @@ fn a_url_or_a_file_is_no_output_directory() {
 #[test]
 fn compressed_text_opens_with_the_usual_tools() {
     let sandbox = Sandbox::with_job("real-map-none");
-    sandbox.ok("reduce job --output out --reducer sum --combiner sum --output-codec gzip");
+    sandbox.ok("reduce job --output out --reducer sum --output-codec gzip");
     let mut text = Vec::new();
     flate2::read::GzDecoder::new(&sandbox.read("out/part-r-00000.gz")[..])
         .read_to_end(&mut text)

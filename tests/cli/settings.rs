@@ -45,7 +45,10 @@ fn a_job_xml_alone_gives_the_jobs_own_output() {
         ],
     );
     let expected = String::from_utf8(sandbox.read("job/sum-1.txt")).unwrap().replace('\t', " ");
-    assert_eq!(sandbox.ok("reduce job/usercache --conf job.xml --partition 1"), expected);
+    assert_eq!(
+        sandbox.ok("reduce job/usercache --trust-tree --conf job.xml --partition 1"),
+        expected
+    );
 }
 
 #[test]
@@ -140,4 +143,15 @@ fn the_old_api_groups_by_whole_keys_and_the_new_one_by_their_fields() {
 #[test]
 fn completions_know_the_flags() {
     assert!(Sandbox::new().ok("completions bash").contains("--merge-factor"));
+}
+
+#[test]
+fn no_source_overrides_anothers_count_of_maps_or_partitions() {
+    let sandbox = Sandbox::with_job("real-map-none");
+    sandbox.ok("reduce job -D mapreduce.job.maps=3 -D mapreduce.job.reduces=2");
+    sandbox.exits("reduce job -D mapred.map.tasks=4", 2, &["3 in job.json", "4 in -D"]);
+    sandbox.exits("inspect job -D mapreduce.job.reduces=1", 2, &["2 in job.json", "1 in -D"]);
+    write_conf(&sandbox, &[("mapreduce.job.maps", "4")]);
+    let tree = "reduce job/usercache --trust-tree --key-type text --conf job.xml";
+    sandbox.exits(&format!("{tree} -D mapreduce.job.maps=3"), 2, &["4 in --conf", "3 in -D"]);
 }

@@ -3,8 +3,9 @@
 //! | Status | Meaning |
 //! |---|---|
 //! | 0 | Done. |
-//! | 1 | The run failed. |
+//! | 1 | The run failed. Nothing was committed. |
 //! | 2 | The call or its settings are wrong. |
+//! | 3 | The result is whole, but something that reports on it could not be written. |
 //! | 128 + n | Signal n. A closed stdout counts as SIGPIPE, and is as quiet. |
 
 use std::fmt;
@@ -13,6 +14,11 @@ use std::process::ExitCode;
 
 use anyhow::Error;
 use ringmerge::job::error::{Stdout, Usage};
+
+/// The context of an error that came after the result was committed.
+#[derive(Debug, thiserror::Error)]
+#[error("the result is complete, but reporting on it failed")]
+pub struct AfterCommit;
 
 pub fn is_closed_stdout(error: &Error) -> bool {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
@@ -30,5 +36,9 @@ pub fn fail(error: &Error) -> ExitCode {
         return ExitCode::from(128 + libc::SIGPIPE as u8);
     }
     warn(format_args!("{error:#}"));
-    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    ExitCode::from(match error {
+        _ if error.is::<AfterCommit>() => 3,
+        _ if error.is::<Usage>() => 2,
+        _ => 1,
+    })
 }

@@ -24,10 +24,11 @@ const EXAMPLES: &str = "\
 Examples:
   ringmerge bench
   ringmerge pack counts.tsv --out job && ringmerge reduce job --reducer sum
-  ringmerge reduce /hadoop/nm-local-dir --conf job.xml --memory 4g --output out
+  ringmerge reduce /hadoop/nm-local-dir --conf job.xml --history job.jhist --output out
 
 Sizes are binary: 64k, 512m, 2GiB. Durations look like 500ms, 30s, 3m.
-Exit status: 0 done, 1 the run failed, 2 the call or its settings are wrong, 128 + n on signal n.";
+Exit status: 0 done, 1 the run failed, 2 the call or its settings are wrong, 3 done but the
+report could not be written, 128 + n on signal n.";
 
 /// The reduce side of Hadoop MapReduce: fetch, merge and reduce inside a hard memory cap
 #[derive(Parser)]

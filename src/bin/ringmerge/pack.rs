@@ -16,6 +16,7 @@ use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::units;
 use ringmerge::job::{self, NewJob, SortBuffer};
 
+use crate::exit::AfterCommit;
 use crate::progress;
 
 #[derive(clap::Args)]
@@ -79,7 +80,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         ));
     }
     let summary = job::summary(maps, args.partitions, totals);
-    writeln!(io::stdout(), "{}: {summary}", args.out.display()).context(Stdout)
+    writeln!(io::stdout(), "{}: {summary}", args.out.display()).context(Stdout).context(AfterCommit)
 }
 
 fn check_input(path: &Path) -> Result<()> {

@@ -3,7 +3,8 @@
 //! Invariant: a path that cannot be written is refused before the work starts, and a run that
 //! fails leaves the path as it found it.
 
-use std::fs;
+use std::fs::File;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -25,7 +26,12 @@ impl ReportFile {
     }
 
     pub fn write(&self, report: &impl serde::Serialize) -> Result<()> {
-        let json = serde_json::to_string_pretty(report)? + "\n";
-        fs::write(&self.0, json).with_context(|| format!("--report {}", self.0.display()))
+        let write = || {
+            let mut file = BufWriter::new(File::create(&self.0)?);
+            serde_json::to_writer_pretty(&mut file, report)?;
+            writeln!(file)?;
+            file.flush()
+        };
+        write().with_context(|| format!("--report {}", self.0.display()))
     }
 }

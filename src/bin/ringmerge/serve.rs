@@ -23,6 +23,12 @@ pub struct Args {
     /// The job to serve, when DIR holds several
     #[arg(long, value_name = "ID")]
     job: Option<String>,
+    /// The job's .jhist: serve the attempts that succeeded, instead of the latest of each map
+    #[arg(long, value_name = "FILE")]
+    history: Option<PathBuf>,
+    /// Accepted as by `reduce`; a server needs no evidence, since clients name the attempts
+    #[arg(long, conflicts_with = "history")]
+    trust_tree: bool,
     /// Where to listen; port 0 picks a free one, and 0.0.0.0 lets other machines in
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:13562")]
     listen: String,
@@ -55,7 +61,12 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     let _ = setrlimit(Resource::RLIMIT_NOFILE, open_files_max, open_files_max);
 
     let report = args.report.as_deref().map(ReportFile::prepare).transpose()?;
-    let overrides = Overrides { job: args.job, ..Overrides::default() };
+    let overrides = Overrides {
+        job: args.job,
+        history: args.history,
+        trust_tree: args.trust_tree,
+        ..Overrides::default()
+    };
     let job = JobDir::open(&args.dir, &overrides)?;
     let secret = job.secret()?;
     let mut builder = Server::builder(job.id, secret, job.maps.into_lookup());

@@ -13,11 +13,11 @@ type OnFetched = Arc<dyn Fn(u32) + Send + Sync>;
 #[derive(Clone)]
 pub struct Shuffle {
     pub(crate) job_id: String,
-    pub(super) partition: u32,
+    pub(crate) partition: u32,
     key: Vec<u8>,
     algorithm: HmacAlgorithm,
-    pub(super) read_timeout: Duration,
-    pub(super) retry_for: Duration,
+    pub(crate) read_timeout: Duration,
+    pub(crate) retry_for: Duration,
     pub(super) maps_can_rerun: bool,
     pub(super) on_failure: Option<OnFailure>,
     pub(super) on_fetched: Option<OnFetched>,
@@ -90,7 +90,7 @@ impl Shuffle {
         self
     }
 
-    pub(super) fn secret(&self) -> Secret<'_> {
+    pub(crate) fn secret(&self) -> Secret<'_> {
         Secret { algorithm: self.algorithm, key: &self.key }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering::{Equal, Less};
 
-use super::report::PartitionReport;
+use super::partition_report::PartitionReport;
 use crate::Order;
 use crate::job::digest::Digester;
 

@@ -2,15 +2,21 @@
 
 mod audit;
 mod explain;
+mod partition_log;
+mod partition_report;
 mod plan;
 mod report;
 mod run;
+mod sources;
+mod surplus;
 mod tuning;
 mod turns;
 mod watch;
 
+pub use partition_log::PartitionLog;
+pub use partition_report::{PartitionReport, Sums};
 pub use plan::{Plan, ReducerName, Work, host};
-pub use report::{PartitionReport, Report};
+pub use report::Report;
 pub use run::run_plan;
 pub use tuning::{Io, Tuning};
 pub use watch::Observer;

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::partition_log::PartitionLog;
+use super::partition_report::PartitionReport;
 use super::turns;
 use crate::Order;
 use crate::format::{Codec, Writable};
@@ -36,7 +38,7 @@ pub struct Work {
     /// Run this Hadoop Streaming reducer; there is no shell, so a pipeline needs "sh -c '...'"
     #[arg(long, value_name = "COMMAND", conflicts_with = "reducer")]
     pub pipe: Option<String>,
-    /// Add up each key's values before they are spilled
+    /// Add up each key's values before they are spilled; only for --reducer sum
     #[arg(long)]
     pub combiner: Option<CombinerName>,
     /// Write part-r-NNNNN files here, instead of text to stdout
@@ -54,6 +56,12 @@ pub struct Work {
     /// Format the records that would go to stdout, and drop them.
     #[arg(skip)]
     pub discard: bool,
+    /// Keep each partition's report, and not only their sums.
+    #[arg(skip)]
+    pub lists_partitions: bool,
+    /// The servers gave the job's settings themselves, so there is no need to compare the two.
+    #[arg(skip)]
+    pub servers_gave_settings: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -113,6 +121,8 @@ pub enum Reducer {
 pub struct Servers {
     pub hosts: Vec<String>,
     pub secret: Vec<u8>,
+    /// Whether to make sure that they have no partition beyond the job's last.
+    pub checks_surplus: bool,
 }
 
 pub struct OutputFiles {
@@ -127,6 +137,8 @@ pub struct Plan {
     /// Keys that are equal in this order form a group, where that is not the sort order.
     pub grouping: Option<Order>,
     pub partitions: Partitions,
+    /// How many the job has, even if only one is reduced.
+    pub job_partitions: u32,
     /// `None` reads the files.
     pub servers: Option<Servers>,
     pub combiner: Option<Sum>,
@@ -135,22 +147,29 @@ pub struct Plan {
     /// `None` writes to stdout.
     pub files: Option<OutputFiles>,
     pub digest: bool,
+    pub lists_partitions: bool,
+    /// The memory that one copy of the settings takes.
+    settings_bytes: u64,
     discard: bool,
 }
 
 impl Plan {
     pub fn new(job: JobDir, work: &Work) -> Result<Self> {
+        job.require_evidence()?;
         let properties = &job.properties;
         let records = RecordFormat::of(properties)?;
         let reducer = reducer(&job, work, &records)?;
         let combiner = match (work.combiner, &reducer) {
             (None, _) => None,
-            (Some(_), Reducer::Count) => {
+            (Some(CombinerName::Sum), Reducer::Sum(_) | Reducer::Null) => {
+                Some(sum(&records, "--combiner sum")?)
+            }
+            (Some(_), _) => {
                 return Err(usage!(
-                    "--combiner merges values, so --reducer count would miscount them"
+                    "--combiner sum runs only on what is spilled, so with this reducer the result \
+                     would depend on --memory; drop it, or use --reducer sum"
                 ));
             }
-            (Some(CombinerName::Sum), _) => Some(sum(&records, "--combiner sum")?),
         };
         let grouping = grouping(properties, &records)?;
         let format = output_format(properties, work, &records, &reducer)?;
@@ -172,14 +191,22 @@ impl Plan {
         } else if properties.boolean(SHUFFLE_TLS)? == Some(true) {
             return Err(usage!("{SHUFFLE_TLS} is true, and --from speaks only plain HTTP"));
         } else {
-            Some(Servers { hosts: work.from.clone(), secret: job.secret()? })
+            let checks_surplus = !work.servers_gave_settings && partitions.numbers().end == count;
+            Some(Servers { hosts: work.from.clone(), secret: job.secret()?, checks_surplus })
         };
         let digest = work.digest;
+        let mut settings_bytes = properties.held_bytes();
+        if work.pipe.is_some() {
+            settings_bytes = settings_bytes.max(properties.expanded_bytes()?);
+        }
         Ok(Self {
             job,
             records,
             grouping,
             partitions,
+            job_partitions: count,
+            lists_partitions: work.lists_partitions,
+            settings_bytes,
             servers,
             combiner,
             reducer,
@@ -195,6 +222,13 @@ impl Plan {
         self.files.is_none() && !self.discard && !matches!(self.reducer, Reducer::Null)
     }
 
+    /// The memory that the settings and the reports take, however many partitions run at once.
+    pub fn shared_bytes(&self) -> u64 {
+        let copies = if matches!(self.reducer, Reducer::Pipe(_)) { 2 } else { 1 };
+        let listed = self.lists_partitions.then(|| self.partitions.numbers().len());
+        copies * self.settings_bytes + listed.map_or(0, PartitionLog::memory_bytes)
+    }
+
     /// The memory that one partition's reducer and output take, outside the engine.
     pub fn output_bytes(&self) -> u64 {
         let destination =
@@ -205,7 +239,12 @@ impl Plan {
             (Reducer::Pipe(_), _) => Pipe::MEMORY_BYTES + Pipe::SEQUENCE_LINE_BYTES_MAX,
             _ => 0,
         };
-        (self.format.memory_bytes() + destination + pipe) as u64
+        // Starting a process copies its environment twice.
+        let process = match self.reducer {
+            Reducer::Pipe(_) => 2 * self.settings_bytes + PartitionReport::COUNTER_BYTES_MAX as u64,
+            _ => 0,
+        };
+        (self.format.memory_bytes() + destination + pipe) as u64 + process
     }
 }
 

@@ -14,16 +14,19 @@ use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
 
 use super::audit::Audit;
+use super::partition_log::PartitionLog;
+use super::partition_report::PartitionReport;
 use super::plan::{OutputFiles, Reducer, Servers};
-use super::report::{PartitionReport, Report, Stopwatch};
+use super::report::{Report, Stopwatch};
+use super::sources::Sources;
 use super::turns::Turns;
 use super::watch::{Observer, Watch};
-use super::{Plan, Tuning, explain};
+use super::{Plan, Tuning, explain, surplus};
 use crate::job::interrupt::Interrupt;
-use crate::job::{self, parallel, set};
+use crate::job::{parallel, set};
 use crate::reduce::builtin::{self, PipeEvent, ReducerError};
 use crate::reduce::output::{OutputDir, OutputError, Sink};
-use crate::{Error, Groups, Inputs, Job, Node, Record, Shuffle, Source};
+use crate::{Error, Groups, Inputs, Job, Node, Record, Shuffle};
 
 /// Runs as many partitions at once as `node` admits. Without output files, records go to `stdout`.
 ///
@@ -43,7 +46,11 @@ pub fn run_plan(
         OutputDir::create(&files.dir, plan.partitions, &files.stem, plan.format.suffix())
             .map_err(explain::output_dir_error)
     };
+    let settings = node.snapshot().settings;
+    let scratch_dir = settings.scratch_dirs.first().cloned().unwrap_or_else(std::env::temp_dir);
     let run = Run {
+        sources: Sources::new(plan),
+        log: PartitionLog::new(numbers.clone(), plan.lists_partitions, &scratch_dir),
         plan,
         tuning,
         node,
@@ -54,20 +61,24 @@ pub fn run_plan(
     let stop = run.stopper();
     let _hook = interrupt.on_signal(move || stop(anyhow!("interrupted")));
 
-    let workers = node.snapshot().settings.concurrent_reduces.min(numbers.len());
+    let workers = settings.concurrent_reduces.min(numbers.len());
     let waiting = Mutex::new(numbers);
-    let work = || parallel::run("reducer", workers, || Ok(run.work(&waiting)));
-    let by_worker = match run.watch.observer.wants_progress() {
+    let work = || {
+        parallel::run("reducer", workers, || {
+            run.work(&waiting);
+            Ok(())
+        })
+    };
+    let worked = match run.watch.observer.wants_progress() {
         true => parallel::sampling(Watch::REDRAW, || run.watch.redraw(), work),
         false => work(),
     };
     run.watch.finish()?;
-    let mut partitions: Vec<_> = by_worker?.into_iter().flatten().collect();
-    partitions.sort_by_key(|report| report.partition);
+    worked?;
 
     interrupt.check()?;
     run.files.map(OutputDir::commit).transpose()?;
-    Ok(stopwatch.report(&plan.job.id, plan.job.maps.list.len(), node.snapshot(), partitions))
+    Ok(stopwatch.report(&plan.job.id, plan.job.maps.list.len(), node.snapshot(), run.log))
 }
 
 type Started = Result<(Inputs, Groups), Error>;
@@ -76,6 +87,8 @@ struct Run<'a> {
     plan: &'a Plan,
     tuning: &'a Tuning,
     node: &'a Node,
+    sources: Sources<'a>,
+    log: PartitionLog,
     files: Option<OutputDir>,
     stdout: Arc<Turns<Box<dyn Write + Send>>>,
     watch: Arc<Watch>,
@@ -92,17 +105,19 @@ impl Run<'_> {
     }
 
     /// Reduces one partition after another, until there are none or the run has stopped.
-    fn work(&self, waiting: &Mutex<Range<u32>>) -> Vec<PartitionReport> {
-        let mut reports = Vec::new();
+    fn work(&self, waiting: &Mutex<Range<u32>>) {
         while let Some((partition, reduce)) = self.start_next(waiting) {
             // Other partitions may be waiting for this one's turn on stdout.
             let reduce = AssertUnwindSafe(|| self.partition(partition, reduce));
-            match catch_unwind(reduce).unwrap_or_else(|_| Err(anyhow!("the reducer panicked"))) {
-                Ok(report) => reports.push(report),
-                Err(error) => self.stopper()(error.context(format!("partition {partition}"))),
+            let report =
+                catch_unwind(reduce).unwrap_or_else(|_| Err(anyhow!("the reducer panicked")));
+            let kept = report.and_then(|report| {
+                self.log.add(&report).context("keeping its report (see --scratch)")
+            });
+            if let Err(error) = kept {
+                self.stopper()(error.context(format!("partition {partition}")));
             }
         }
-        reports
     }
 
     /// Reduces start under the lock, in the order of their turns on stdout. The node lets a reduce
@@ -125,6 +140,10 @@ impl Run<'_> {
             .wait_ready(Duration::from_secs(3600))
             .map_err(|error| explained(error.into()))?
         {}
+        // By now the engine has reached every server, or has said why it cannot.
+        if partition == self.plan.partitions.numbers().start {
+            self.check_surplus()?;
+        }
 
         let shuffle_s = started.elapsed().as_secs_f64();
         let mut report = PartitionReport { partition, shuffle_s, ..PartitionReport::default() };
@@ -157,27 +176,35 @@ impl Run<'_> {
         });
         set(job, plan.servers.as_ref(), |job, servers| {
             let watch = Arc::clone(&self.watch);
-            let mut shuffle = Shuffle::new(&plan.job.id, partition, servers.secret.clone());
-            shuffle = set(shuffle, tuning.read_timeout, Shuffle::read_timeout);
-            shuffle = set(shuffle, tuning.retry_for, Shuffle::retry_for);
-            job.shuffle(shuffle.on_failure(move |failure| watch.fetch_failed(failure)))
+            job.shuffle(
+                self.shuffle(servers, partition)
+                    .on_failure(move |failure| watch.fetch_failed(failure)),
+            )
         })
+    }
+
+    fn shuffle(&self, servers: &Servers, partition: u32) -> Shuffle {
+        let shuffle = Shuffle::new(&self.plan.job.id, partition, servers.secret.clone());
+        let shuffle = set(shuffle, self.tuning.read_timeout, Shuffle::read_timeout);
+        set(shuffle, self.tuning.retry_for, Shuffle::retry_for)
+    }
+
+    /// Fails if a server has more partitions than the job. Each is asked about its first map.
+    fn check_surplus(&self) -> Result<()> {
+        let Some(servers) = self.plan.servers.as_ref().filter(|servers| servers.checks_surplus)
+        else {
+            return Ok(());
+        };
+        let pairs = servers.hosts.iter().zip(&self.plan.job.maps.list);
+        let pairs = pairs.map(|(host, map)| (host.as_str(), &*map.id));
+        let shuffle = self.shuffle(servers, self.plan.job_partitions);
+        surplus::check(&shuffle, pairs, || self.watch.has_stopped())
     }
 
     /// Tells the engine where every map is.
     fn announce(&self, inputs: Inputs, partition: u32) -> Result<()> {
-        let maps = &self.plan.job.maps;
-        for (position, map) in maps.list.iter().enumerate() {
-            let source = if let Some(Servers { hosts, .. }) = &self.plan.servers {
-                Source::shuffle(&hosts[position % hosts.len()], &*map.id)
-            } else if map.data_place == map.index_place {
-                Source::map_output(maps.files(map).data, partition)
-            } else {
-                let files = maps.files(map);
-                let entry = job::read_index(&files.index)?.get(partition as usize).copied();
-                Source::file_range(files.data, entry.context("an index has changed")?)
-            };
-            match inputs.add(map.number, source) {
+        for (position, map) in self.plan.job.maps.list.iter().enumerate() {
+            match inputs.add(map.number, self.sources.of(position, partition)?) {
                 Ok(()) => {}
                 // The groups have the reason.
                 Err(Error::Stopped(_)) => break,
@@ -223,7 +250,7 @@ impl Run<'_> {
                 let (partition, watch) = (report.partition, &*self.watch);
                 let on_event = |event: PipeEvent| match event {
                     PipeEvent::Counter { group, name, amount } => report.count(group, name, amount),
-                    PipeEvent::Status(status) => report.status = Some(status.into()),
+                    PipeEvent::Status(status) => report.set_status(status),
                     PipeEvent::Log(line) => watch.observer.log(line),
                 };
                 pipe.run(&mut groups, partition, &mut sink, observe, on_event)?;

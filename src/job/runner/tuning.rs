@@ -15,7 +15,7 @@ use crate::{Error, IoMode, Node, NodeBuilder};
 
 /// Partitions run side by side only while each has this much of the budget.
 const REDUCE_BYTES_MIN: u64 = 32 * MIB;
-/// The process may exceed its budget by 32 MiB. This much of that is for output buffers.
+/// The process may exceed its budget by 32 MiB. This much of that is for output buffers and settings.
 const OUTPUT_BYTES_FREE: u64 = 12 * MIB;
 /// What one more reduce keeps about each map. The first one's has an allowance of its own.
 const MAP_BYTES: u64 = 256;
@@ -81,6 +81,7 @@ impl Tuning {
             partitions: plan.partitions.numbers().len(),
             maps: plan.job.maps.list.len() as u64,
             output_bytes: plan.output_bytes(),
+            shared_bytes: plan.shared_bytes(),
             key_bytes: self.max_key_size.unwrap_or(0),
         };
         let reduces = match self.concurrent_reduces {
@@ -123,6 +124,8 @@ struct Demand {
     maps: u64,
     /// For each reduce, outside the engine.
     output_bytes: u64,
+    /// For the whole run, outside the engine.
+    shared_bytes: u64,
     key_bytes: u64,
 }
 
@@ -138,7 +141,8 @@ impl Demand {
     /// The budget, less what so many reduces take outside the engine.
     fn engine_bytes(&self, reduces: usize) -> u64 {
         let reduces = reduces as u64;
-        let outside = reduces * self.output_bytes + (reduces - 1) * self.maps * MAP_BYTES;
+        let outside =
+            self.shared_bytes + reduces * self.output_bytes + (reduces - 1) * self.maps * MAP_BYTES;
         self.memory_bytes.saturating_sub(outside.saturating_sub(OUTPUT_BYTES_FREE))
     }
 }
@@ -147,8 +151,14 @@ impl Demand {
 mod tests {
     use super::*;
 
-    const JOB: Demand =
-        Demand { memory_bytes: 256 * MIB, partitions: 100, maps: 0, output_bytes: 0, key_bytes: 0 };
+    const JOB: Demand = Demand {
+        memory_bytes: 256 * MIB,
+        partitions: 100,
+        maps: 0,
+        output_bytes: 0,
+        shared_bytes: 0,
+        key_bytes: 0,
+    };
 
     #[test]
     fn cores_partitions_and_memory_each_limit_the_reduces() {

@@ -61,7 +61,20 @@ struct Neighbours {
 }
 
 impl Bench<'_> {
-    pub fn measure(&mut self, Point { swept, mut tuning }: Point) -> Result<Measurement> {
+    /// After a signal, gives the points that have at least one finished run, if there are any.
+    pub fn measure_all(&mut self, points: Vec<Point>) -> Result<Vec<Measurement>> {
+        let mut results = Vec::new();
+        for point in points {
+            match self.interrupt.check().and_then(|()| self.measure(point)) {
+                Ok(measurement) => results.push(measurement),
+                Err(_) if self.interrupt.check().is_err() && !results.is_empty() => break,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(results)
+    }
+
+    fn measure(&mut self, Point { swept, mut tuning }: Point) -> Result<Measurement> {
         tuning.memory.get_or_insert(self.offer.shape.default_memory_bytes);
         let allowed = machine::allowed_cores()?;
         // The engine pins its stages. A sweep over cores has to confine the reducer too.
@@ -85,9 +98,9 @@ impl Bench<'_> {
 
         let has_own_peak = machine::reset_peak_rss();
         let node = tuning.start_node(self.plan)?;
-        let before = self.neighbours(allowed)?;
-        let (runs, last) = self.watched_runs(&node, tuning, &checked, &swept, &label)?;
-        let after = self.neighbours(allowed)?;
+        let before = Neighbours::now(self.server, allowed)?;
+        let (runs, last, after) =
+            self.watched_runs(&node, tuning, &checked, &swept, &label, allowed)?;
 
         let (engine, count) = (last.node, runs.len() as f64);
         let total = |figure: fn(&Run) -> f64| runs.iter().map(figure).sum::<f64>();
@@ -156,12 +169,13 @@ impl Bench<'_> {
             )
         });
         self.plan.digest = false;
-        let partitions = report?.partitions;
+        let partitions = report?.partitions.iter().collect::<io::Result<Vec<_>>>()?;
         check_digests(&partitions, &self.offer.totals)?;
         Ok((partitions, huge_bytes))
     }
 
-    /// The timed runs, under the instruments. Returns the last one's report too.
+    /// The timed runs, under the instruments, with the last one's report and the CPU times at its
+    /// end. After a signal they are the runs that had finished, if any had.
     fn watched_runs(
         &mut self,
         node: &Node,
@@ -169,13 +183,14 @@ impl Bench<'_> {
         checked: &[PartitionReport],
         swept: &BTreeMap<String, String>,
         label: &str,
-    ) -> Result<(Vec<Run>, runner::Report)> {
+        allowed: &[usize],
+    ) -> Result<(Vec<Run>, runner::Report, Neighbours)> {
         let Instruments { trace, histograms, perf } = self.instruments;
         let (started, runs_done) = (Instant::now(), AtomicUsize::new(0));
         // Set if the reader of the lines has gone, which ends a `--duration` of hours.
         let stdout_error = parking_lot::Mutex::new(None);
         let timed_runs = || {
-            let mut runs = Vec::new();
+            let (mut runs, mut last) = (Vec::new(), None);
             loop {
                 let name = format!("{label}run {}", runs.len() + 1);
                 self.status.set_message(name.clone());
@@ -188,9 +203,15 @@ impl Bench<'_> {
                     Box::new(io::sink()),
                     Console::new(false),
                     self.interrupt,
-                )?;
+                );
+                let report = match (report, last.take()) {
+                    (Err(_), Some((report, after))) if self.interrupt.check().is_err() => {
+                        return Ok((runs, report, after));
+                    }
+                    (report, _) => report?,
+                };
                 perf.as_mut().map(|perf| perf.send("disable")).transpose()?;
-                check_counts(&report.partitions, checked)?;
+                check_counts(&report.partitions.iter().collect::<io::Result<Vec<_>>>()?, checked)?;
                 if let Some(log) = histograms {
                     log.append(&name, &before, &Reading::of(node))?;
                 }
@@ -201,9 +222,11 @@ impl Bench<'_> {
                     Some(duration) => started.elapsed() >= duration,
                     None => runs.len() == self.runs.repeat.get(),
                 };
+                let after = Neighbours::now(self.server, allowed)?;
                 if is_last {
-                    return Ok((runs, report));
+                    return Ok((runs, report, after));
                 }
+                last = Some((report, after));
             }
         };
         let traced_runs = || trace::record(trace.as_ref(), node, timed_runs);
@@ -218,11 +241,13 @@ impl Bench<'_> {
         };
         parallel::sampling(period, print, traced_runs)
     }
+}
 
-    fn neighbours(&self, cores: &[usize]) -> Result<Neighbours> {
-        Ok(Neighbours {
+impl Neighbours {
+    fn now(server: Option<&LocalServer>, cores: &[usize]) -> Result<Self> {
+        Ok(Self {
             at: Instant::now(),
-            server_cpu_s: self.server.map_or(Ok(0.0), LocalServer::cpu_s)?,
+            server_cpu_s: server.map_or(Ok(0.0), LocalServer::cpu_s)?,
             pipe_cpu_s: machine::children_cpu_s()?,
             idle_s: machine::idle_s(cores),
         })

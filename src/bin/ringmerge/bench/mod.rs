@@ -161,6 +161,8 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         reducer: runs.reducer.or(Some(offer.shape.reducer()?)),
         pipe: runs.pipe.clone(),
         discard: true,
+        lists_partitions: true,
+        servers_gave_settings: true,
         ..Work::default()
     };
     let mut plan = offer.plan(&ticket, &work)?;
@@ -178,7 +180,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         status,
         interrupt,
     };
-    let results: Result<Vec<_>> = points.into_iter().map(|point| bench.measure(point)).collect();
+    let results = bench.measure_all(points);
     drop(bench);
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
@@ -190,6 +192,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
             .unwrap_or_else(|| work.reducer.map(workload::name_of).unwrap_or_default()),
         workload: offer.shape,
         limits,
+        interrupted: interrupt.check().is_err(),
         results: results?,
     };
 
@@ -197,7 +200,8 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     report_file.map(|file| file.write(&report)).transpose()?;
     let text = report.render(runs.format)?;
     match runs.interval {
-        Some(_) => Ok(io::stderr().write_all(&text)?),
-        None => io::stdout().write_all(&text).context(Stdout),
+        Some(_) => io::stderr().write_all(&text)?,
+        None => io::stdout().write_all(&text).context(Stdout)?,
     }
+    interrupt.check()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use ringmerge::Snapshot;
-use ringmerge::job::runner::{self, PartitionReport};
+use ringmerge::job::runner::{self, PartitionReport, Sums};
 use ringmerge::report::Backend;
 use serde::Serialize;
 
@@ -30,6 +30,8 @@ pub struct Report {
     /// `None` is a child process on loopback.
     pub server: Option<String>,
     pub limits: Limits,
+    /// Whether a signal ended the benchmark, so that only the runs before it are here.
+    pub interrupted: bool,
     /// One for each point of the sweep.
     pub results: Vec<Measurement>,
 }
@@ -76,14 +78,12 @@ pub struct Run {
 
 impl Run {
     pub fn of(report: &runner::Report) -> Self {
-        let partitions = report.partitions.iter();
-        let shuffle_s: f64 = partitions.clone().map(|partition| partition.shuffle_s).sum();
-        let reduce_s: f64 = partitions.clone().map(|partition| partition.reduce_s).sum();
+        let Sums { shuffle_s, reduce_s, fetch_failures, .. } = report.partitions.sums();
         Self {
             wall_s: report.wall_s,
             shuffle_s: report.wall_s * shuffle_s / (shuffle_s + reduce_s),
             cpu_s: report.cpu_s,
-            fetch_failures: partitions.map(|partition| partition.fetch_failures).sum(),
+            fetch_failures,
         }
     }
 }

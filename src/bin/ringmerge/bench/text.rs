@@ -91,6 +91,9 @@ impl Report {
     /// Whatever makes the figures less than they seem.
     fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
+        if self.interrupted {
+            notes.push("a signal ended the benchmark; these are the runs that had finished".into());
+        }
         if self.machine.debug_build {
             notes.push("this is a debug build; measure one built with --release".into());
         }

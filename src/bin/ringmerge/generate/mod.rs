@@ -18,6 +18,7 @@ use ringmerge::job::parallel;
 use ringmerge::job::units;
 use ringmerge::job::{self, NewJob, SortBuffer};
 
+use crate::exit::AfterCommit;
 use crate::progress;
 pub use workload::Workload;
 use workload::{Records, Shape};
@@ -72,7 +73,7 @@ pub struct Spec {
 pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     let totals: Totals = generate(&args.spec, &args.out, args.memory, interrupt)?.into_iter().sum();
     let summary = job::summary(args.spec.maps as usize, args.spec.partitions, totals);
-    writeln!(io::stdout(), "{}: {summary}", args.out.display()).context(Stdout)
+    writeln!(io::stdout(), "{}: {summary}", args.out.display()).context(Stdout).context(AfterCommit)
 }
 
 /// Writes the job to `out` on all cores, and returns what a reduce must find in each partition.

@@ -49,6 +49,8 @@ struct Subject {
     maps: Box<dyn ExactSizeIterator<Item = (String, MapFiles)>>,
     partitions: Option<u32>,
     properties: Properties,
+    /// Whether this is a tree that nothing shows to be complete.
+    is_unproven: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -91,6 +93,11 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     let out = BufWriter::with_capacity(256 << 10, io::stdout().lock());
     let mut survey = Survey { args: &args, format, value_type, partitions, out };
 
+    if subject.is_unproven {
+        exit::warn(
+            "without --history, nothing shows that these are all the maps or that they succeeded",
+        );
+    }
     let map_count = subject.maps.len();
     let mut maps = Vec::new();
     for (name, files) in subject.maps {
@@ -120,13 +127,18 @@ impl Subject {
     fn open(path: &Path, overrides: &Overrides) -> Result<Self> {
         if !path.is_file() {
             let job = JobDir::open(path, overrides)?;
-            let partitions = job.partitions().ok();
-            let JobDir { id: title, maps, properties, .. } = job;
+            // A damaged first index is for the survey to name.
+            let partitions = match job.partitions() {
+                Err(error) if error.is::<Usage>() => return Err(error),
+                partitions => partitions.ok(),
+            };
+            let JobDir { id: title, maps, properties, evidence, .. } = job;
+            let is_unproven = evidence.is_none();
             let maps = (0..maps.list.len()).map(move |position| {
                 let map = &maps.list[position];
                 (map.id.to_string(), maps.files(map))
             });
-            return Ok(Self { title, maps: Box::new(maps), partitions, properties });
+            return Ok(Self { title, maps: Box::new(maps), partitions, properties, is_unproven });
         }
 
         let is_index = path.extension().is_some_and(|extension| extension == "index");
@@ -150,7 +162,13 @@ impl Subject {
         };
         let title = data.display().to_string();
         let map = (title.clone(), MapFiles { data, index: index.into() });
-        Ok(Self { title, maps: Box::new([map].into_iter()), partitions: None, properties })
+        Ok(Self {
+            title,
+            maps: Box::new([map].into_iter()),
+            partitions: None,
+            properties,
+            is_unproven: false,
+        })
     }
 }
 

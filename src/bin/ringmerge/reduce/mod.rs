@@ -4,7 +4,7 @@ mod console;
 mod text;
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
@@ -14,6 +14,7 @@ use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::runner::{Plan, Tuning, Work, run_plan};
 use ringmerge::job::{JobDir, Overrides};
 
+use crate::exit::AfterCommit;
 use crate::report_file::ReportFile;
 use crate::trace::{self, Trace};
 pub use console::Console;
@@ -42,8 +43,11 @@ pub struct Args {
     overrides: Overrides,
 }
 
-pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
+pub fn run(mut args: Args, interrupt: &Interrupt) -> Result<()> {
     let report_file = args.report.as_deref().map(ReportFile::prepare).transpose()?;
+    args.overrides.memory_bytes = args.tuning.memory;
+    let may_show_report = args.verbose || args.work.digest || io::stderr().is_terminal();
+    args.work.lists_partitions = report_file.is_some() || may_show_report;
     let plan = Plan::new(JobDir::open(&args.dir, &args.overrides)?, &args.work)?;
     // Records on the terminal would be torn by the bar, and scrolled away by the report.
     let has_terminal = io::stderr().is_terminal() && !(plan.prints() && io::stdout().is_terminal());
@@ -59,10 +63,10 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     });
     console.clear();
     let report = report?;
-    trace.map(Trace::finish).transpose()?;
+    let traced = trace.map_or(Ok(()), Trace::finish);
     // Digests that were asked for have to be shown somewhere.
     if args.verbose || is_watched || (args.work.digest && report_file.is_none() && !args.quiet) {
-        let _ = io::stderr().write_all(Text(&report).to_string().as_bytes());
+        let _ = write!(BufWriter::new(io::stderr()), "{}", Text(&report));
     }
-    report_file.map_or(Ok(()), |file| file.write(&report))
+    report_file.map_or(Ok(()), |file| file.write(&report)).and(traced).context(AfterCommit)
 }

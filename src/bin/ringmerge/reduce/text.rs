@@ -5,7 +5,7 @@ use std::fmt;
 use indicatif::HumanCount;
 use ringmerge::Snapshot;
 use ringmerge::job::digest::Digests;
-use ringmerge::job::runner::{PartitionReport, Report};
+use ringmerge::job::runner::Report;
 use ringmerge::job::units::{show_bytes, show_count};
 use ringmerge::report::{Backend, Percentiles, StageName};
 
@@ -24,21 +24,18 @@ impl fmt::Display for Text<'_> {
 }
 
 impl Text<'_> {
-    fn total(&self, field: fn(&PartitionReport) -> u64) -> u64 {
-        self.0.partitions.iter().map(field).sum()
-    }
-
     fn summary(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sums = self.0.partitions.sums();
         let Report { wall_s, cpu_s, node, .. } = self.0;
         let Snapshot { settings, io, merges, scratch, .. } = node;
         writeln!(
             f,
             "Reduced  {} ({}) in {}\nFrom     {}, {}",
-            show_count(self.total(|partition| partition.records), "record"),
-            show_bytes(self.total(|partition| partition.bytes)),
-            show_count(self.total(|partition| partition.groups), "group"),
+            show_count(sums.records, "record"),
+            show_bytes(sums.bytes),
+            show_count(sums.groups, "group"),
             show_count(self.0.maps as u64, "map"),
-            show_count(self.0.partitions.len() as u64, "partition"),
+            show_count(sums.partitions, "partition"),
         )?;
         writeln!(
             f,
@@ -142,11 +139,12 @@ impl Text<'_> {
     }
 
     fn details(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let failures = self.total(|partition| partition.fetch_failures);
+        let sums = self.0.partitions.sums();
+        let failures = sums.fetch_failures;
         if failures > 0 {
             writeln!(f, "\nFetches that failed and were tried again: {failures}")?;
         }
-        let violations = self.total(|partition| partition.order_violations);
+        let violations = sums.order_violations;
         if violations > 0 {
             writeln!(
                 f,
@@ -157,6 +155,7 @@ impl Text<'_> {
             .0
             .partitions
             .iter()
+            .map_while(Result::ok)
             .filter(|report| report.digests.is_some() || !report.counters.is_empty());
         for report in detailed.by_ref().take(PARTITIONS_SHOWN_MAX) {
             writeln!(f, "\nPartition {}", report.partition)?;

@@ -1,0 +1,91 @@
+//! What one partition's reduce did, and what all of them add up to.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::digest::Digests;
+
+// Hadoop's default limits. They keep a reducer that makes a counter for each key inside the cap.
+const COUNTERS_MAX: usize = 120;
+const GROUP_CHARS_MAX: usize = 128;
+const NAME_CHARS_MAX: usize = 64;
+const STATUS_CHARS_MAX: usize = 512;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PartitionReport {
+    pub partition: u32,
+    /// What the reducer was given. `bytes` is serialized keys and values.
+    pub records: u64,
+    pub groups: u64,
+    pub bytes: u64,
+    #[serde(flatten)]
+    pub digests: Option<Digests>,
+    /// With digests: the records whose place or group the sort order alone does not explain.
+    #[serde(skip)]
+    pub misplaced: u64,
+    /// The map outputs as they were stored.
+    pub shuffle_bytes: u64,
+    /// Until the final merge began, and from then on.
+    pub shuffle_s: f64,
+    pub reduce_s: f64,
+    pub fetch_failures: u64,
+    /// Keys on which `KeyFieldBasedComparator` contradicted the order of a map output.
+    pub order_violations: u64,
+    /// A Streaming reducer's, by group and name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub counters: BTreeMap<String, BTreeMap<String, i64>>,
+    /// A Streaming reducer's last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<String>,
+}
+
+impl PartitionReport {
+    /// The most memory that the counters and the status take.
+    pub const COUNTER_BYTES_MAX: usize =
+        COUNTERS_MAX * (4 * (GROUP_CHARS_MAX + NAME_CHARS_MAX) + 512);
+
+    /// Adds to a Streaming counter, unless it is one too many.
+    pub fn count(&mut self, group: &str, name: &str, amount: i64) {
+        let (group, name) = (shorten(group, GROUP_CHARS_MAX), shorten(name, NAME_CHARS_MAX));
+        if let Some(total) = self.counters.get_mut(group).and_then(|group| group.get_mut(name)) {
+            *total = total.wrapping_add(amount);
+        } else if self.counters.values().map(BTreeMap::len).sum::<usize>() < COUNTERS_MAX {
+            self.counters.entry(group.into()).or_default().insert(name.into(), amount);
+        }
+    }
+
+    pub fn set_status(&mut self, status: &str) {
+        self.status = Some(shorten(status, STATUS_CHARS_MAX).into());
+    }
+}
+
+fn shorten(text: &str, chars_max: usize) -> &str {
+    text.char_indices().nth(chars_max).map_or(text, |(end, _)| &text[..end])
+}
+
+/// The fields of [`PartitionReport`], summed over the partitions.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sums {
+    pub partitions: u64,
+    pub records: u64,
+    pub groups: u64,
+    pub bytes: u64,
+    pub shuffle_s: f64,
+    pub reduce_s: f64,
+    pub fetch_failures: u64,
+    pub order_violations: u64,
+}
+
+impl Sums {
+    pub(super) fn add(&mut self, report: &PartitionReport) {
+        self.partitions += 1;
+        self.records += report.records;
+        self.groups += report.groups;
+        self.bytes += report.bytes;
+        self.shuffle_s += report.shuffle_s;
+        self.reduce_s += report.reduce_s;
+        self.fetch_failures += report.fetch_failures;
+        self.order_violations += report.order_violations;
+    }
+}
