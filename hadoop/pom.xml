@@ -22,8 +22,8 @@
     <hadoop.version>3.5.0</hadoop.version>
     <!-- Where cargo left the JNI library; scripts/build-plugin sets it. -->
     <native.directory>${project.basedir}/../target/release</native.directory>
-    <!-- These need the private network that scripts/test-hadoop makes. -->
-    <excludedGroups>cluster</excludedGroups>
+    <!-- These need scripts/private-network. -->
+    <excludedGroups>cluster,releases</excludedGroups>
   </properties>
 
   <dependencyManagement>

@@ -3,6 +3,7 @@
 //! Invariant: no panic crosses into the JVM. Each method runs under [`call`], which turns an
 //! error or a panic into an `IOException`. The engine's threads never call Java.
 
+mod exception;
 mod pump;
 mod reduce;
 mod settings;
@@ -12,11 +13,11 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use jni::errors::ThrowRuntimeExAndDefault;
-use jni::objects::{JByteArray, JClass, JObject, JObjectArray, JString};
+use jni::objects::{JByteArray, JClass, JIntArray, JObject, JObjectArray, JString};
 use jni::strings::JNIString;
 use jni::sys::{jfloat, jint, jlong};
 use jni::{Env, EnvUnowned, jni_mangle, jni_sig, jni_str};
-use ringmerge::Source;
+use ringmerge::{Error, Source};
 
 use pump::Read;
 use reduce::Reduce;
@@ -47,15 +48,21 @@ fn call<'a, T: Default>(
             .unwrap_or_else(|_| Err(anyhow!("the engine panicked; see the task's stderr")));
         outcome.or_else(|error| {
             if !env.exception_check() {
-                env.throw_new(
-                    jni_str!("java/io/IOException"),
-                    JNIString::new(format!("{error:#}")),
-                )?;
+                let (class, message) = exception::describe(&error);
+                env.throw_new(JNIString::new(class), JNIString::new(message))?;
             }
             Ok(T::default())
         })
     })
     .resolve::<ThrowRuntimeExAndDefault>()
+}
+
+/// A reduce that has stopped gives its real error with the next batch.
+fn unless_stopped(outcome: Result<(), Error>) -> Result<()> {
+    match outcome {
+        Err(Error::Stopped(_)) => Ok(()),
+        outcome => Ok(outcome?),
+    }
 }
 
 #[jni_mangle("ringmerge.hadoop.Engine")]
@@ -77,7 +84,7 @@ pub fn add_host<'a>(
 ) {
     call(env, |env| {
         let source = Source::shuffle(host.try_to_string(env)?, attempt.try_to_string(env)?);
-        Ok(handle.reduce().inputs.add(map.try_into()?, source)?)
+        unless_stopped(handle.reduce().inputs.add(map.try_into()?, source))
     });
 }
 
@@ -92,7 +99,7 @@ pub fn add_file<'a>(
     call(env, |env| {
         let reduce = handle.reduce();
         let source = Source::map_output(file.try_to_string(env)?, reduce.partition);
-        Ok(reduce.inputs.add(map.try_into()?, source)?)
+        unless_stopped(reduce.inputs.add(map.try_into()?, source))
     });
 }
 
@@ -106,7 +113,7 @@ pub fn withdraw<'a>(env: EnvUnowned<'a>, _: JClass<'a>, mut handle: Handle, atte
 
 #[jni_mangle("ringmerge.hadoop.Engine")]
 pub fn skip<'a>(env: EnvUnowned<'a>, _: JClass<'a>, mut handle: Handle, map: jint) {
-    call(env, |_| Ok(handle.reduce().inputs.skip(map.try_into()?)?));
+    call(env, |_| unless_stopped(handle.reduce().inputs.skip(map.try_into()?)));
 }
 
 #[jni_mangle("ringmerge.hadoop.Engine")]
@@ -128,6 +135,16 @@ pub fn failures<'a>(
 }
 
 #[jni_mangle("ringmerge.hadoop.Engine")]
+pub fn fetched<'a>(env: EnvUnowned<'a>, _: JClass<'a>, mut handle: Handle) -> JIntArray<'a> {
+    call(env, |env| {
+        let maps: Vec<u32> = handle.reduce().fetched.try_iter().collect();
+        let array = JIntArray::new(env, maps.len())?;
+        array.set_region(env, 0, bytemuck::cast_slice(&maps))?;
+        Ok(array)
+    })
+}
+
+#[jni_mangle("ringmerge.hadoop.Engine")]
 pub fn tally<'a>(env: EnvUnowned<'a>, _: JClass<'a>, mut handle: Handle, into: JObject<'a>) {
     call(env, |env| {
         let reduce = handle.reduce();
@@ -136,7 +153,6 @@ pub fn tally<'a>(env: EnvUnowned<'a>, _: JClass<'a>, mut handle: Handle, into: J
             (jni_str!("mapsDone"), progress.maps_done.into()),
             (jni_str!("mapsSkipped"), progress.maps_skipped.into()),
             (jni_str!("storedBytes"), progress.stored_bytes),
-            (jni_str!("fetchFailures"), progress.fetch_failures),
             (jni_str!("spilledRecords"), progress.spilled_records),
             (jni_str!("scratchBytesWritten"), reduce.node.snapshot().scratch.written_bytes),
         ] {

@@ -9,15 +9,14 @@ use ringmerge::{Inputs, Node};
 use crate::pump::Pump;
 use crate::settings::Settings;
 
-/// Long enough for half of a job's reducers to report a lost output, which is when it is rerun.
-const RETRY_FOR: Duration = Duration::from_secs(15 * 60);
-
 pub struct Reduce {
     pub pump: Pump,
     pub inputs: Inputs,
     pub partition: u32,
-    /// The attempt and the problem of each failed fetch. Java drains this while it fetches.
-    pub failures: Receiver<[String; 2]>,
+    /// The attempt, the host and the problem of each failed fetch. Java drains this while it fetches.
+    pub failures: Receiver<[String; 3]>,
+    /// The maps that have arrived, drained likewise.
+    pub fetched: Receiver<u32>,
     /// Last, so that it is dropped last.
     pub node: Node,
 }
@@ -25,17 +24,20 @@ pub struct Reduce {
 impl Reduce {
     pub fn start(settings: Settings) -> Result<Self> {
         let Settings { node, job, shuffle, maps, partition } = settings;
-        let (report, failures) = mpsc::channel();
-        let shuffle =
-            shuffle.maps_can_rerun(true).retry_for(RETRY_FOR).on_failure(move |failure| {
-                // Nobody listens once the task has ended.
-                let _ = report.send([
-                    failure.attempt.to_owned(),
-                    format!("{}: {}", failure.host, failure.problem),
-                ]);
+        let ((report, failures), (announce, fetched)) = (mpsc::channel(), mpsc::channel());
+        // Java decides when to give up. Nobody listens to either channel once the task has ended.
+        let shuffle = shuffle
+            .maps_can_rerun(true)
+            .retry_for(Duration::MAX)
+            .on_failure(move |failure| {
+                let _ =
+                    report.send([failure.attempt, failure.host, failure.problem].map(String::from));
+            })
+            .on_fetched(move |map| {
+                let _ = announce.send(map);
             });
         let node = node.start()?;
         let (inputs, groups) = node.reduce(&job.shuffle(shuffle), maps)?;
-        Ok(Self { pump: Pump::start(groups)?, inputs, partition, failures, node })
+        Ok(Self { pump: Pump::start(groups)?, inputs, partition, failures, fetched, node })
     }
 }

@@ -9,6 +9,8 @@ use jni::{Env, jni_sig, jni_str};
 use ringmerge::format::KeyFields;
 use ringmerge::{Job, Node, NodeBuilder, Order, Shuffle};
 
+const HMAC: &str = "hadoop.security.secret-manager.key-generator.algorithm";
+
 pub struct Settings {
     pub node: NodeBuilder,
     pub job: Job,
@@ -31,10 +33,11 @@ impl Settings {
             .threads(fields.int("threads")? as usize);
         let node = fields.strings("scratchDirs")?.into_iter().fold(node, NodeBuilder::scratch_dir);
         let job = Job::new(order)
-            .codec(fields.string("codec")?.parse()?)
+            .codec(fields.string("codec")?.parse().context("mapreduce.map.output.compress.codec")?)
             .codec_buffer_bytes(fields.int("codecBufferBytes")? as usize);
         let partition = fields.int("partition")?;
         let shuffle = Shuffle::new(fields.string("jobId")?, partition, fields.bytes("secret")?)
+            .hmac(fields.string("hmac")?.parse().context(HMAC)?)
             .read_timeout(Duration::from_millis(fields.long("readTimeoutMs")?));
         Ok(Self { node, job, shuffle, maps: fields.int("maps")?, partition })
     }
@@ -50,10 +53,10 @@ impl Fields<'_, '_> {
         Ok(match self.string("name")?.as_str() {
             "raw" => Order::raw(),
             "long-decreasing" => Order::long_decreasing(),
-            "key-fields" => Order::key_fields(KeyFields::parse(
-                &self.string("fieldOptions")?,
-                &self.bytes("fieldSeparator")?,
-            )?),
+            "key-fields" => Order::key_fields(
+                KeyFields::parse(&self.string("fieldOptions")?, &self.bytes("fieldSeparator")?)
+                    .context("mapreduce.partition.keycomparator.options")?,
+            ),
             key_type => Order::of(
                 key_type.parse().context("ringmerge.key.order is neither raw nor a key type")?,
             ),

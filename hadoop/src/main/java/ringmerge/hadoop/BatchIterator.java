@@ -5,6 +5,7 @@ import java.io.IOException;
 import java.io.InterruptedIOException;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
+import java.util.Arrays;
 import org.apache.hadoop.io.DataInputBuffer;
 import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.util.Progress;
@@ -20,8 +21,7 @@ import org.apache.hadoop.util.Progress;
 final class BatchIterator implements RawKeyValueIterator {
   /** The most that one read gives. The JNI library has the same constant. */
   static final int BATCH_BYTES = 256 << 10;
-
-  private static final int HEADER_BYTES = 2 * Integer.BYTES;
+  static final int HEADER_BYTES = 2 * Integer.BYTES;
 
   /** Where the batches come from. */
   interface Source {
@@ -33,6 +33,8 @@ final class BatchIterator implements RawKeyValueIterator {
 
   private final Source source;
   private final Closeable onEnd;
+  private final OrderCheck order;
+  private final Prefix given = new Prefix();
   private final DataInputBuffer key = new DataInputBuffer();
   private final DataInputBuffer value = new DataInputBuffer();
   private final Progress progress = new Progress();
@@ -41,10 +43,17 @@ final class BatchIterator implements RawKeyValueIterator {
   /** The unread bytes are from position up to limit. */
   private int position;
   private int limit;
+  /** Where the first record starts whose order has not been checked. */
+  private int checked;
   private boolean ended;
 
-  /** Closes {@code onEnd} when the reducer has reached the end or an error, or gives up. */
-  BatchIterator(Source source, Closeable onEnd) {
+  /**
+   * Closes {@code onEnd} when the reducer has reached the end or an error, or gives up.
+   *
+   * @param order sees each batch before the reducer does, or is null
+   */
+  BatchIterator(Source source, OrderCheck order, Closeable onEnd) {
+    this.order = order;
     this.source = source;
     this.onEnd = onEnd;
   }
@@ -63,11 +72,15 @@ final class BatchIterator implements RawKeyValueIterator {
     return true;
   }
 
-  /** As much as is known: only the header's size, until that is whole. */
   private long nextRecordBytes() {
-    return limit - position < HEADER_BYTES
+    return recordBytes(position);
+  }
+
+  /** As much as is known: only the header's size, until that is whole. */
+  private long recordBytes(int at) {
+    return limit - at < HEADER_BYTES
         ? HEADER_BYTES
-        : (long) HEADER_BYTES + lengths.getInt(position) + lengths.getInt(position + Integer.BYTES);
+        : (long) HEADER_BYTES + lengths.getInt(at) + lengths.getInt(at + Integer.BYTES);
   }
 
   private boolean awaitRecord() throws IOException {
@@ -98,22 +111,43 @@ final class BatchIterator implements RawKeyValueIterator {
     ended = count < 0;
     limit += Math.max(count, 0);
     progress.set(ended ? 1 : source.shareRead());
+    while (order != null && limit - checked >= recordBytes(checked)) {
+      order.accept(bytes, checked + HEADER_BYTES, lengths.getInt(checked));
+      checked += (int) recordBytes(checked);
+    }
     return count != 0;
   }
 
-  /** Moves the start of a record to the front, with room for its rest and a batch beyond. */
+  /** Leaves room for the rest of the next record and a batch beyond. */
   private void makeRoom() {
+    dropGiven();
     int size = Math.toIntExact(Math.max(nextRecordBytes(), 4096) + BATCH_BYTES);
-    byte[] old = bytes;
     if (size > bytes.length) {
-      bytes = new byte[size];
+      bytes = Arrays.copyOf(bytes, size);
       lengths = ByteBuffer.wrap(bytes).order(ByteOrder.LITTLE_ENDIAN);
     }
-    if (position > 0 || bytes != old) {
-      System.arraycopy(old, position, bytes, 0, limit - position);
+  }
+
+  /** Moves the unread bytes to the front. */
+  private void dropGiven() {
+    if (position > 0) {
+      given.add(bytes, 0, position);
+      System.arraycopy(bytes, position, bytes, 0, limit - position);
       limit -= position;
+      checked = Math.max(checked - position, 0);
       position = 0;
     }
+  }
+
+  /** Ends the use of this iterator, frees its buffer, and tells what {@link #next} has given. */
+  Prefix abandon() {
+    dropGiven();
+    bytes = new byte[0];
+    lengths = null;
+    limit = 0;
+    key.reset(bytes, 0);
+    value.reset(bytes, 0);
+    return given;
   }
 
   @Override

@@ -14,12 +14,32 @@ final class Engine implements BatchIterator.Source {
     long mapsDone;
     long mapsSkipped;
     long storedBytes;
-    long fetchFailures;
     long spilledRecords;
     long scratchBytesWritten;
   }
 
-  private long handle;
+  /** Keys are out of order. The JNI library names this class. */
+  static final class UnsortedException extends IOException {
+    private static final long serialVersionUID = 1;
+
+    UnsortedException(String message) {
+      super(message);
+    }
+  }
+
+  /** A local map output does not match its checksum. The JNI library names this class. */
+  static final class DamagedException extends IOException {
+    private static final long serialVersionUID = 1;
+
+    DamagedException(String message) {
+      super(message);
+    }
+  }
+
+  /** Volatile so that {@link #isStopped} need not wait for a read. */
+  private volatile long handle;
+  private Tally latest = new Tally();
+  private String whyStopped;
 
   private Engine(long handle) {
     this.handle = handle;
@@ -52,15 +72,23 @@ final class Engine implements BatchIterator.Source {
     skip(handle(), map);
   }
 
-  /** The fetches that have failed since the last call: an attempt, its problem, and so on. */
+  /** The fetches that have failed since the last call, each as attempt, host and problem. */
   synchronized String[] takeFailures() throws IOException {
     return failures(handle());
   }
 
+  /** The maps that have been fetched since the last call. */
+  synchronized int[] takeFetched() throws IOException {
+    return fetched(handle());
+  }
+
+  /** Once the engine has stopped, this gives its last tally. */
   synchronized Tally takeTally() throws IOException {
-    Tally tally = new Tally();
-    tally(handle(), tally);
-    return tally;
+    if (handle != 0) {
+      latest = new Tally();
+      tally(handle, latest);
+    }
+    return latest;
   }
 
   @Override
@@ -73,22 +101,28 @@ final class Engine implements BatchIterator.Source {
     return reduced(handle());
   }
 
-  synchronized boolean isStopped() {
+  boolean isStopped() {
     return handle == 0;
   }
 
   /** Cancels what is left and returns once the threads and the memory are gone. */
-  synchronized void stop() throws IOException {
+  synchronized void stop(String why) throws IOException {
+    if (handle == 0) {
+      return;
+    }
     long last = handle;
-    handle = 0;
-    if (last != 0) {
+    try {
+      takeTally();
+    } finally {
+      handle = 0;
+      whyStopped = why;
       free(last);
     }
   }
 
   private long handle() throws IOException {
     if (handle == 0) {
-      throw new IOException("the ringmerge shuffle has been closed");
+      throw new IOException(whyStopped);
     }
     return handle;
   }
@@ -105,6 +139,8 @@ final class Engine implements BatchIterator.Source {
   private static native void skip(long handle, int map) throws IOException;
 
   private static native String[] failures(long handle) throws IOException;
+
+  private static native int[] fetched(long handle) throws IOException;
 
   private static native void tally(long handle, Tally into) throws IOException;
 

@@ -24,8 +24,10 @@ final class EngineSettings {
 
   /** A restarted application master numbers attempts from the next multiple of this. */
   private static final int ATTEMPTS_OF_ONE_MASTER = 1000;
+  private static final int THREADS_MAX = 1024;
 
   final KeyOrder order;
+  final MemoryBudget budget;
   final long memoryBytes;
   final int threads;
   final String[] scratchDirs;
@@ -37,33 +39,39 @@ final class EngineSettings {
   final int partition;
   /** Empty where the map outputs are local files. */
   final byte[] secret;
+  /** Java's name for the algorithm that signs requests. */
+  final String hmac;
+  /** Zero means no limit. */
   final long readTimeoutMs;
+  /** The end of an error's message, which says what the task's next attempt will do. */
+  final String nextAttempt;
 
   EngineSettings(Context<?, ?> context) throws DelegateException {
     JobConf conf = context.getJobConf();
-    try {
-      refuseIfOn(conf, MRConfig.SHUFFLE_SSL_ENABLED_KEY);
-      refuseIfOn(conf, MRJobConfig.MR_ENCRYPTED_INTERMEDIATE_DATA);
-      refuseLateAttempt(conf, context.getReduceId().getId() % ATTEMPTS_OF_ONE_MASTER);
-      order = KeyOrder.of(conf);
-      memoryBytes = MemoryBudget.of(conf, context.getLocalMapFiles() != null);
-      // The node's other cores belong to other containers.
-      threads = conf.getInt(THREADS, Math.max(2, conf.getInt(MRJobConfig.REDUCE_CPU_VCORES, 1)));
-      scratchDirs = scratchDirs(conf);
-      CompressionCodec compression = context.getCodec();
-      codec = compression == null ? "none" : compression.getClass().getName();
-      codecBufferBytes = conf.getInt(compression instanceof Lz4Codec
-          ? IO_COMPRESSION_CODEC_LZ4_BUFFERSIZE_KEY
-          : IO_COMPRESSION_CODEC_SNAPPY_BUFFERSIZE_KEY, 256 << 10);
-      readTimeoutMs = conf.getInt(MRJobConfig.SHUFFLE_READ_TIMEOUT, 180_000);
-    } catch (IllegalArgumentException e) {
-      throw new DelegateException("a setting cannot be read: " + e.getMessage());
-    }
+    refuseIfOn(conf, MRConfig.SHUFFLE_SSL_ENABLED_KEY);
+    refuseIfOn(conf, MRJobConfig.MR_ENCRYPTED_INTERMEDIATE_DATA);
+    nextAttempt = admitAttempt(conf, context.getReduceId().getId() % ATTEMPTS_OF_ONE_MASTER);
+    order = KeyOrder.of(conf);
+    budget = MemoryBudget.of(conf, context.getLocalMapFiles() != null);
+    memoryBytes = budget.bytes;
+    // The node's other cores belong to other containers.
+    long cores = Math.min(Math.max(2, Container.cores(conf)), THREADS_MAX);
+    threads =
+        (int) Setting.number(conf, THREADS, cores, 1, THREADS_MAX, "a number from 1 to 1024");
+    scratchDirs = scratchDirs(conf);
+    CompressionCodec compression = context.getCodec();
+    codec = compression == null ? "none" : compression.getClass().getName();
+    codecBufferBytes = conf.getInt(compression instanceof Lz4Codec
+        ? IO_COMPRESSION_CODEC_LZ4_BUFFERSIZE_KEY
+        : IO_COMPRESSION_CODEC_SNAPPY_BUFFERSIZE_KEY, 256 << 10);
+    readTimeoutMs = conf.getInt(MRJobConfig.SHUFFLE_READ_TIMEOUT, 180_000);
     maps = conf.getNumMapTasks();
     jobId = context.getReduceId().getJobID().toString();
     partition = context.getReduceId().getTaskID().getId();
     SecretKey key = context.getReduceTask().getShuffleSecret();
     secret = key == null ? new byte[0] : key.getEncoded();
+    // Hadoop takes the algorithm from this node's settings, not the job's, and names it in the key.
+    hmac = key == null ? "HmacSHA1" : key.getAlgorithm();
   }
 
   private static void refuseIfOn(JobConf conf, String setting) throws DelegateException {
@@ -73,15 +81,19 @@ final class EngineSettings {
   }
 
   /**
-   * Some of the engine's limits, such as the size of a key, show only in the data. Leaving the last
-   * attempts to Hadoop lets such a job finish.
+   * A task cannot know why its earlier attempts ended. If the engine was the cause, leaving the
+   * later ones to Hadoop lets the job finish. Returns the text of {@link #nextAttempt}.
    */
-  private static void refuseLateAttempt(JobConf conf, int attempt) throws DelegateException {
-    int allowed = conf.getInt(NATIVE_ATTEMPTS, Math.max(1, conf.getMaxReduceAttempts() / 2));
+  private static String admitAttempt(JobConf conf, int attempt) throws DelegateException {
+    long allowed = Setting.number(conf, NATIVE_ATTEMPTS, 1, 0, Long.MAX_VALUE, "0 or more");
     if (attempt >= allowed) {
       throw new DelegateException("this task has had " + attempt + " attempts already, and "
           + NATIVE_ATTEMPTS + " is " + allowed);
     }
+    return attempt + 1 == allowed
+        ? ". The task's next attempt, if it has one, is delegated to the stock shuffle."
+        : ". The task is delegated to the stock shuffle after " + allowed + " attempts ("
+            + NATIVE_ATTEMPTS + ").";
   }
 
   /** As in Hadoop, a bad disk is passed over. */
@@ -100,6 +112,6 @@ final class EngineSettings {
   @Override
   public String toString() {
     return (memoryBytes >> 20) + " MiB, " + threads + " threads, order " + order.name
-        + ", codec " + codec;
+        + ", codec " + codec + (secret.length == 0 ? "" : ", " + hmac);
   }
 }

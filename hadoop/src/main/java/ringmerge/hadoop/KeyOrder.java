@@ -49,18 +49,21 @@ final class KeyOrder {
 
   /** One of raw, long-decreasing and key-fields, or a key type. */
   final String name;
+  /** Whether the name is the user's word, which {@link OrderCheck} has to confirm. */
+  final boolean isDeclared;
   final String fieldOptions;
   final byte[] fieldSeparator;
 
-  private KeyOrder(String name, JobConf conf) {
+  private KeyOrder(String name, boolean isDeclared, JobConf conf) {
     this.name = name;
+    this.isDeclared = isDeclared;
     fieldOptions = conf.get(KeyFieldBasedComparator.COMPARATOR_OPTIONS, "");
     fieldSeparator = conf.get(MRJobConfig.MAP_OUTPUT_KEY_FIELD_SEPARATOR, "\t").getBytes(UTF_8);
   }
 
   static KeyOrder of(JobConf conf) throws DelegateException {
     String declared = conf.getTrimmed(DECLARED, "");
-    return new KeyOrder(declared.isEmpty() ? recognize(conf) : declared, conf);
+    return new KeyOrder(declared.isEmpty() ? recognize(conf) : declared, !declared.isEmpty(), conf);
   }
 
   private static String recognize(JobConf conf) throws DelegateException {

@@ -18,14 +18,16 @@ final class MapEvents {
 
   private final Context<?, ?> context;
   private final Engine engine;
+  private final FetchFailures failures;
   private final int pageSize;
   private int received;
   private int errorsInRow;
   private long dueMs = Long.MIN_VALUE;
 
-  MapEvents(Context<?, ?> context, Engine engine) {
+  MapEvents(Context<?, ?> context, Engine engine, FetchFailures failures) {
     this.context = context;
     this.engine = engine;
+    this.failures = failures;
     // All reducers ask at once, and the application master holds every reply in its heap.
     int share = 3_000_000 / context.getJobConf().getNumReduceTasks();
     pageSize = Math.min(Math.max(share, 100), 10_000);
@@ -70,9 +72,11 @@ final class MapEvents {
         break;
       case TIPFAILED:
         engine.skipMap(map);
+        failures.handleDone(map);
         break;
       default:
         engine.withdrawAttempt(attempt.toString());
+        failures.handleWithdrawn(attempt);
     }
   }
 }

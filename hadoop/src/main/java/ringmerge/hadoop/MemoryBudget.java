@@ -1,14 +1,9 @@
 package ringmerge.hadoop;
 
-import static java.nio.charset.StandardCharsets.ISO_8859_1;
-
-import java.io.IOException;
 import java.lang.management.ManagementFactory;
-import java.nio.file.Files;
-import java.nio.file.Paths;
 import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapreduce.MRJobConfig;
-import org.apache.hadoop.mapreduce.TaskType;
+import org.apache.hadoop.util.StringUtils.TraditionalBinaryPrefix;
 import org.apache.hadoop.yarn.conf.YarnConfiguration;
 
 /**
@@ -20,12 +15,16 @@ final class MemoryBudget {
   static final long MIB = 1 << 20;
 
   private static final long SMALLEST = 16 * MIB;
+  private static final long LARGEST = 1L << 46;
   private static final long WITHOUT_CONTAINER = 256 * MIB;
+  private static final long NO_LIMIT = Long.MAX_VALUE;
   /** Classes, compiled code, stacks and libraries. The collector's tables come on top. */
   private static final long JVM_RESIDENT = 96 * MIB;
   /** What the engine may hold beyond its budget. */
   private static final long ENGINE_RESIDENT = 32 * MIB;
   private static final long ENGINE_RESIDENT_FOR_EACH_MAP = 512;
+  /** A task that is this close to a limit needs the engine's memory for itself. */
+  private static final long HEADROOM = 16 * MIB;
   /**
    * What threads that have yet to start will map. Hadoop's scripts cap glibc's arenas; where that
    * has been undone, each thread may reserve one of 64 MiB.
@@ -33,35 +32,41 @@ final class MemoryBudget {
   private static final long VIRTUAL_GROWTH =
       System.getenv().getOrDefault("MALLOC_ARENA_MAX", "").isEmpty() ? 1536 * MIB : 192 * MIB;
 
-  private MemoryBudget() {}
+  final long bytes;
+  private final long residentLimit;
+  private final long virtualLimit;
 
-  static long of(JobConf conf, boolean mapsAreLocal) throws DelegateException {
+  private MemoryBudget(long bytes, long residentLimit, long virtualLimit) {
+    this.bytes = bytes;
+    this.residentLimit = residentLimit;
+    this.virtualLimit = virtualLimit;
+  }
+
+  static MemoryBudget of(JobConf conf, boolean mapsAreLocal) throws DelegateException {
     if (conf.get(MEMORY) != null) {
-      long bytes = conf.getLongBytes(MEMORY, 0);
-      return atLeastSmallest(bytes, MEMORY + " is " + bytes + " bytes; give a size such as 512m");
+      return new MemoryBudget(Setting.number(conf, MEMORY, 0, SMALLEST, LARGEST,
+          "a size of at least 16m, such as 512m"), NO_LIMIT, NO_LIMIT);
     }
     if (conf.get("stream.reduce.streamprocessor") != null
         || conf.get("mapreduce.pipes.executable") != null) {
       throw new DelegateException(
           "the reducer's own process needs the memory outside the heap; set " + MEMORY);
     }
-    boolean uber = conf.getBoolean("mapreduce.task.uberized", false);
-    if (mapsAreLocal && !uber) {
-      return WITHOUT_CONTAINER;
+    if (mapsAreLocal && !Container.isUber(conf)) {
+      return new MemoryBudget(WITHOUT_CONTAINER, NO_LIMIT, NO_LIMIT);
     }
-    long containerBytes = MIB * (uber
-        ? conf.getInt(MRJobConfig.MR_AM_VMEM_MB, MRJobConfig.DEFAULT_MR_AM_VMEM_MB)
-        : conf.getMemoryRequired(TaskType.REDUCE));
-    return inContainer(conf, containerBytes, heapBytes(), virtualBytes());
+    return inContainer(conf, MIB * Container.memoryMb(conf, new YarnConfiguration()), heapBytes(),
+        new ProcessTree().measure().virtualBytes);
   }
 
-  static long inContainer(JobConf conf, long containerBytes, long heapBytes, long virtualBytes)
-      throws DelegateException {
+  static MemoryBudget inContainer(JobConf conf, long containerBytes, long heapBytes,
+      long virtualBytes) throws DelegateException {
     long overhead = JVM_RESIDENT + heapBytes / 32
         + ENGINE_RESIDENT + ENGINE_RESIDENT_FOR_EACH_MAP * conf.getNumMapTasks();
     long budget = atLeastSmallest(containerBytes - heapBytes - overhead,
         "a heap of " + heapBytes / MIB + " MiB leaves too little of a container of "
-            + containerBytes / MIB + " MiB; lower -Xmx or " + MRJobConfig.HEAP_MEMORY_MB_RATIO);
+            + containerBytes / MIB + " MiB; lower -Xmx, and set " + MRJobConfig.REDUCE_MEMORY_MB
+            + " so that the container does not shrink with it");
 
     long virtualLimit = (long) (containerBytes * (double) conf.getFloat(
         YarnConfiguration.NM_VMEM_PMEM_RATIO, YarnConfiguration.DEFAULT_NM_VMEM_PMEM_RATIO));
@@ -69,12 +74,32 @@ final class MemoryBudget {
     // already shows that the copy is not what the NodeManager enforces.
     if (!conf.getBoolean(YarnConfiguration.NM_VMEM_CHECK_ENABLED, true)
         || virtualBytes > virtualLimit) {
-      return budget;
+      return new MemoryBudget(budget, containerBytes, NO_LIMIT);
     }
-    return atLeastSmallest(Math.min(budget, virtualLimit - virtualBytes - VIRTUAL_GROWTH),
+    budget = atLeastSmallest(Math.min(budget, virtualLimit - virtualBytes - VIRTUAL_GROWTH),
         "the JVM has mapped " + virtualBytes / MIB + " MiB of the " + virtualLimit / MIB
             + " MiB that " + YarnConfiguration.NM_VMEM_PMEM_RATIO + " allows; raise that,"
             + " or lower -Xmx or MALLOC_ARENA_MAX");
+    return new MemoryBudget(budget, containerBytes, virtualLimit);
+  }
+
+  /** Whether the budget is what a container seemed to have to spare. */
+  boolean isInferred() {
+    return residentLimit != NO_LIMIT;
+  }
+
+  /** Fails if the task turns out to need the memory that was taken to be spare. */
+  void checkSpare(long residentBytes, long virtualBytes) throws DelegateException {
+    checkSpare("resident", residentBytes, residentLimit);
+    checkSpare("virtual", virtualBytes, virtualLimit);
+  }
+
+  private static void checkSpare(String kind, long used, long limit) throws DelegateException {
+    if (used > limit - HEADROOM) {
+      throw new DelegateException("the task has " + used / MIB + " MiB of " + kind + " memory and"
+          + " its container allows " + limit / MIB + "; set " + MEMORY + " to leave room for what"
+          + " the reducer uses outside the heap");
+    }
   }
 
   private static long atLeastSmallest(long bytes, String otherwise) throws DelegateException {
@@ -84,19 +109,12 @@ final class MemoryBudget {
     return bytes;
   }
 
-  /** Some collectors leave a survivor space out of maxMemory. */
+  /** Some collectors leave a survivor space out of maxMemory. The last -Xmx is the one in force. */
   private static long heapBytes() {
-    String flags = String.join(" ", ManagementFactory.getRuntimeMXBean().getInputArguments());
-    return Math.max(Runtime.getRuntime().maxMemory(), MIB * JobConf.parseMaximumHeapSizeMB(flags));
-  }
-
-  private static long virtualBytes() throws DelegateException {
-    try {
-      return Files.readAllLines(Paths.get("/proc/self/status"), ISO_8859_1).stream()
-          .filter(line -> line.startsWith("VmSize:"))
-          .mapToLong(line -> 1024 * Long.parseLong(line.replaceAll("\\D", ""))).sum();
-    } catch (IOException e) {
-      throw new DelegateException("the size of this process is unknown: " + e);
-    }
+    long flag = ManagementFactory.getRuntimeMXBean().getInputArguments().stream()
+        .filter(argument -> argument.matches("-Xmx\\d+[kKmMgGtT]?"))
+        .mapToLong(argument -> TraditionalBinaryPrefix.string2long(argument.substring(4)))
+        .reduce(0, (earlier, later) -> later);
+    return Math.max(Runtime.getRuntime().maxMemory(), flag);
   }
 }

@@ -1,7 +1,6 @@
 package ringmerge.hadoop;
 
 import java.io.IOException;
-import java.io.UncheckedIOException;
 import java.util.Map;
 import org.apache.hadoop.fs.Path;
 import org.apache.hadoop.mapred.MapOutputFile;
@@ -16,28 +15,50 @@ import org.apache.hadoop.util.Time;
  * All of it happens on the task's own thread, between short waits for the first records.
  */
 final class NativeShuffle {
-  private final Context<?, ?> context;
-  private final Engine engine;
-  private final TaskCounters counters;
-  private final int maps;
+  final BatchIterator records;
 
-  NativeShuffle(Context<?, ?> context, Engine engine) {
+  private final Context<?, ?> context;
+  private final EngineSettings settings;
+  private final TaskCounters counters;
+  private final Engine engine;
+  private boolean isClosed;
+
+  NativeShuffle(Context<?, ?> context, EngineSettings settings, TaskCounters counters)
+      throws DelegateException {
     this.context = context;
-    this.engine = engine;
-    counters = new TaskCounters(context);
-    maps = context.getJobConf().getNumMapTasks();
+    this.settings = settings;
+    this.counters = counters;
+    counters.startNative();
+    OrderCheck order = settings.order.isDeclared
+        ? new OrderCheck(context.getJobConf().getOutputKeyComparator()) : null;
+    engine = Engine.start(settings);
+    records = new BatchIterator(new BatchIterator.Source() {
+      @Override
+      public int read(byte[] into, int offset) throws IOException {
+        int count = engine.read(into, offset);
+        if (count > 0) {
+          // Records may be read with no reducer left to report its progress.
+          context.getReporter().progress();
+        }
+        return count;
+      }
+
+      @Override
+      public float shareRead() throws IOException {
+        return engine.shareRead();
+      }
+    }, order, this::close);
   }
 
   /** Returns once the final merge has begun. */
-  RawKeyValueIterator run() throws IOException, InterruptedException {
+  RawKeyValueIterator run() throws IOException, InterruptedException, DelegateException {
     boolean running = false;
     try {
-      TaskWatch.start(engine);
-      BatchIterator records = new BatchIterator(engine, this::close);
-      boolean ready = copy(records);
+      TaskWatch.start(engine, settings.budget);
+      boolean ready = copy();
       enterSortPhase();
       while (!ready) {
-        ready = poll(records);
+        ready = poll();
       }
       running = true;
       return records;
@@ -49,33 +70,31 @@ final class NativeShuffle {
   }
 
   /** Returns when every map is in, and tells whether the first records have come as well. */
-  private boolean copy(BatchIterator records) throws IOException, InterruptedException {
+  private boolean copy() throws IOException, InterruptedException, DelegateException {
     Map<TaskAttemptID, MapOutputFile> files = context.getLocalMapFiles();
     if (files != null) {
       announce(files);
     }
-    MapEvents events = new MapEvents(context, engine);
     FetchFailures failures = new FetchFailures(context.getJobConf());
-    while (true) {
-      if (files == null) {
-        events.forward(Time.monotonicNow());
-      }
-      final boolean ready = poll(records);
-      String[] failed = engine.takeFailures();
-      for (int i = 0; i < failed.length; i += 2) {
-        if (failures.shouldReport(failed[i], failed[i + 1], Time.monotonicNow())) {
-          context.getStatus().addFetchFailedMap(TaskAttemptID.forName(failed[i]));
+    MapEvents events = new MapEvents(context, engine, failures);
+    try (FetchMonitor monitor = new FetchMonitor(context, engine, failures)) {
+      while (true) {
+        if (files == null) {
+          events.forward(Time.monotonicNow());
         }
+        final boolean ready = poll();
+        monitor.update(Time.monotonicNow());
+        counters.setFailures(failures.count());
+        Engine.Tally tally = engine.takeTally();
+        counters.update(tally);
+        String state = tally.mapsDone + " / " + settings.maps + " copied.";
+        context.getStatus().setStateString(state);
+        context.getCopyPhase().setStatus(state);
+        if (ready || tally.mapsDone == settings.maps) {
+          return ready;
+        }
+        context.getCopyPhase().set((float) tally.mapsDone / settings.maps);
       }
-      Engine.Tally tally = engine.takeTally();
-      counters.update(tally);
-      String state = tally.mapsDone + " / " + maps + " copied.";
-      context.getStatus().setStateString(state);
-      context.getCopyPhase().setStatus(state);
-      if (ready || tally.mapsDone == maps) {
-        return ready;
-      }
-      context.getCopyPhase().set((float) tally.mapsDone / maps);
     }
   }
 
@@ -86,8 +105,8 @@ final class NativeShuffle {
   }
 
   private void announce(Map<TaskAttemptID, MapOutputFile> files) throws IOException {
-    if (files.size() != maps) {
-      throw new IOException("only " + files.size() + " of " + maps + " maps left an output");
+    if (files.size() != settings.maps) {
+      throw new IOException(files.size() + " of " + settings.maps + " maps left an output");
     }
     for (Map.Entry<TaskAttemptID, MapOutputFile> map : files.entrySet()) {
       Path file = context.getLocalFS().makeQualified(map.getValue().getOutputFile());
@@ -95,7 +114,7 @@ final class NativeShuffle {
     }
   }
 
-  private boolean poll(BatchIterator records) throws IOException, InterruptedException {
+  private boolean poll() throws IOException, InterruptedException {
     if (Thread.interrupted()) {
       throw new InterruptedException("interrupted during the shuffle");
     }
@@ -105,17 +124,11 @@ final class NativeShuffle {
   }
 
   /** Settles the counters and frees the engine. A second call does nothing. */
-  void close() {
-    try {
-      try {
-        if (!engine.isStopped()) {
-          counters.update(engine.takeTally());
-        }
-      } finally {
-        engine.stop();
-      }
-    } catch (IOException e) {
-      throw new UncheckedIOException(e);
+  void close() throws IOException {
+    if (!isClosed) {
+      isClosed = true;
+      engine.stop("the shuffle has been closed");
+      counters.update(engine.takeTally());
     }
   }
 }

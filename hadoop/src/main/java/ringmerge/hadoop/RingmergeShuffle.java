@@ -1,36 +1,38 @@
 package ringmerge.hadoop;
 
 import java.io.IOException;
+import java.io.UncheckedIOException;
 import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.mapred.ShuffleConsumerPlugin;
-import org.apache.hadoop.mapreduce.task.reduce.Shuffle;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
  * The class to name in {@code mapreduce.job.reduce.shuffle.consumer.plugin.class}.
  *
- * <p>A task is served wholly by the native engine or wholly by Hadoop's own shuffle. The choice is
- * made in {@link #init}, before anything is fetched.
+ * <p>A task that the engine cannot serve goes to Hadoop's own shuffle: in {@link #init} if that is
+ * known from the start, and otherwise through {@link Failover} when the engine fails.
  */
 public final class RingmergeShuffle<K, V> implements ShuffleConsumerPlugin<K, V> {
   private static final Logger LOG = LoggerFactory.getLogger(RingmergeShuffle.class);
 
-  private NativeShuffle ours;
-  private Shuffle<K, V> stock;
+  private StockShuffle<K, V> stock;
+  /** Null if the task is delegated from the start. */
+  private Failover ours;
 
   @Override
   public void init(Context<K, V> context) {
+    TaskCounters counters = new TaskCounters(context);
+    stock = new StockShuffle<>(context, counters);
     try {
       EngineSettings settings = new EngineSettings(context);
-      ours = new NativeShuffle(context, Engine.start(settings));
+      ours = new Failover(new NativeShuffle(context, settings, counters), stock, settings);
       LOG.info("ringmerge runs this shuffle: {}", settings);
     } catch (DelegateException e) {
       LOG.warn("ringmerge delegates to the stock shuffle: {}", e.getMessage());
-      stock = new Shuffle<>();
-      stock.init(context);
+    } catch (RuntimeException | LinkageError e) {
+      LOG.warn("ringmerge delegates to the stock shuffle: {}", e.toString(), e);
     }
-    TaskCounters.countTask(context.getReporter(), ours != null);
   }
 
   @Override
@@ -40,10 +42,16 @@ public final class RingmergeShuffle<K, V> implements ShuffleConsumerPlugin<K, V>
 
   @Override
   public void close() {
-    if (ours != null) {
-      ours.close();
-    } else if (stock != null) {
-      stock.close();
+    try {
+      if (ours != null) {
+        ours.finish();
+      }
+    } catch (IOException e) {
+      throw new UncheckedIOException(e);
+    } finally {
+      if (stock != null) {
+        stock.close();
+      }
     }
   }
 }

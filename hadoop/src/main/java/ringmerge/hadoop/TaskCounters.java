@@ -1,42 +1,65 @@
 package ringmerge.hadoop;
 
-import org.apache.hadoop.mapred.Counters.Counter;
-import org.apache.hadoop.mapred.Reporter;
 import org.apache.hadoop.mapred.ShuffleConsumerPlugin.Context;
 
-/** Keeps the counters that are a shuffle's to keep, and the group {@code ringmerge}. */
+/**
+ * Keeps the counters that are a shuffle's to keep, and the group {@code ringmerge}.
+ *
+ * <p>Hadoop limits the counters and groups of a whole job, and a reduce cannot see how many the
+ * other tasks use. So ours take the place of the six that the stock shuffle lists under
+ * {@link #ERRORS} even at zero: of those only IO_ERROR is made, and only after an error.
+ * Invariant: the plugin makes at most six counters outside Hadoop's framework groups.
+ */
 final class TaskCounters {
+  static final String ERRORS = "Shuffle Errors";
+
   private static final String GROUP = "ringmerge";
-  private static final String ERRORS = "Shuffle Errors";
 
   private final Context<?, ?> context;
-  private final Counter ioErrors;
-  private final Counter scratchBytes;
+  private long fetchErrors;
 
   TaskCounters(Context<?, ?> context) {
     this.context = context;
-    Reporter reporter = context.getReporter();
-    ioErrors = reporter.getCounter(ERRORS, "IO_ERROR");
-    scratchBytes = reporter.getCounter(GROUP, "SCRATCH_BYTES_WRITTEN");
-    // Hadoop lists these even at zero, and tools that read a job's history expect them.
-    for (String name : "BAD_ID CONNECTION WRONG_LENGTH WRONG_MAP WRONG_REDUCE".split(" ")) {
-      reporter.getCounter(ERRORS, name);
-    }
   }
 
-  static void countTask(Reporter reporter, boolean isNative) {
-    reporter.incrCounter(GROUP, "NATIVE_TASKS", isNative ? 1 : 0);
-    reporter.incrCounter(GROUP, "DELEGATED_TASKS", isNative ? 0 : 1);
+  void startNative() {
+    set("NATIVE_TASKS", 1);
+    set("DELEGATED_TASKS", 0);
+  }
+
+  /** The stock shuffle counts its maps from zero. What the engine spilled stays counted. */
+  void startDelegated() {
+    set("NATIVE_TASKS", 0);
+    set("DELEGATED_TASKS", 1);
+    setFetched(0, 0);
+    setFailures(0);
   }
 
   void update(Engine.Tally tally) {
-    long delivered = tally.mapsDone - tally.mapsSkipped;
-    context.getShuffledMapsCounter().setValue(delivered);
-    context.getMergedMapOutputsCounter().setValue(delivered);
-    context.getReduceShuffleBytes().setValue(tally.storedBytes);
-    context.getFailedShuffleCounter().setValue(tally.fetchFailures);
+    setFetched(tally.mapsDone - tally.mapsSkipped, tally.storedBytes);
     context.getSpilledRecordsCounter().setValue(tally.spilledRecords);
-    ioErrors.setValue(tally.fetchFailures);
-    scratchBytes.setValue(tally.scratchBytesWritten);
+    set("SCRATCH_BYTES_WRITTEN", tally.scratchBytesWritten);
+  }
+
+  void setFailures(long failures) {
+    context.getFailedShuffleCounter().setValue(failures);
+    setFetchErrors(failures);
+  }
+
+  void setFetchErrors(long errors) {
+    if (errors != fetchErrors) {
+      fetchErrors = errors;
+      context.getReporter().getCounter(ERRORS, "IO_ERROR").setValue(errors);
+    }
+  }
+
+  private void setFetched(long maps, long bytes) {
+    context.getShuffledMapsCounter().setValue(maps);
+    context.getMergedMapOutputsCounter().setValue(maps);
+    context.getReduceShuffleBytes().setValue(bytes);
+  }
+
+  private void set(String name, long value) {
+    context.getReporter().getCounter(GROUP, name).setValue(value);
   }
 }

@@ -78,7 +78,7 @@ class BatchIteratorTest {
       public float shareRead() {
         return 0.5f;
       }
-    }, () -> closes++);
+    }, null, () -> closes++);
   }
 
   /** The fields are a key, its value, the next key and so on. */

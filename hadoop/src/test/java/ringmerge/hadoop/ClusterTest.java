@@ -7,8 +7,10 @@ import static ringmerge.hadoop.Jobs.REDUCES;
 import static ringmerge.hadoop.Jobs.run;
 
 import java.io.IOException;
+import java.nio.ByteBuffer;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.ArrayList;
 import java.util.Comparator;
 import java.util.List;
 import java.util.stream.Stream;
@@ -16,12 +18,16 @@ import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.examples.terasort.TeraGen;
 import org.apache.hadoop.examples.terasort.TeraSort;
 import org.apache.hadoop.examples.terasort.TeraValidate;
-import org.apache.hadoop.fs.FileUtil;
+import org.apache.hadoop.io.BytesWritable;
+import org.apache.hadoop.io.IntWritable;
+import org.apache.hadoop.io.Text;
 import org.apache.hadoop.mapreduce.Cluster;
 import org.apache.hadoop.mapreduce.Job;
 import org.apache.hadoop.mapreduce.JobCounter;
 import org.apache.hadoop.mapreduce.JobStatus;
+import org.apache.hadoop.mapreduce.Mapper;
 import org.apache.hadoop.mapreduce.OutputCommitter;
+import org.apache.hadoop.mapreduce.Reducer;
 import org.apache.hadoop.mapreduce.TaskAttemptContext;
 import org.apache.hadoop.mapreduce.TaskCounter;
 import org.apache.hadoop.mapreduce.TaskType;
@@ -52,7 +58,6 @@ class ClusterTest {
 
   @BeforeAll
   static void start() throws IOException {
-    FileUtil.fullyDelete(LoopbackCluster.DIR.toFile());
     cluster = new LoopbackCluster();
     jobs = new Jobs(dir);
   }
@@ -85,7 +90,7 @@ class ClusterTest {
     assertTrue(ours.ours("SCRATCH_BYTES_WRITTEN") > 0);
 
     Path verdict = jobs.newOutput();
-    tool(local(), new TeraValidate(), ours.output(), verdict);
+    tool(local(), new TeraValidate(), ours.output, verdict);
     String lines = Files.readString(verdict.resolve("part-r-00000"));
     assertTrue(lines.matches("checksum\t\\p{XDigit}+\n"), lines);
   }
@@ -126,6 +131,65 @@ class ClusterTest {
     Job stock = jobs.wordCount(local());
     stock.setNumReduceTasks(1);
     ours.assertSameOutput(run(stock));
+  }
+
+  @Test
+  void uberJobGetsKeyOverTheEnginesLimitThrough() throws Exception {
+    Job job = jobs.atTheLimits(cluster.plugin("mapreduce.job.ubertask.enable=true"));
+    job.setNumReduceTasks(1);
+    Result ours = run(job).assertTasks(0, 1);
+    assertEquals(1, ours.count(JobCounter.NUM_UBER_SUBREDUCES));
+    Job stock = jobs.atTheLimits(local());
+    stock.setNumReduceTasks(1);
+    ours.assertSameOutput(run(stock));
+  }
+
+  /** One reduce has the long key. The other runs natively, in the least that YARN grants. */
+  @Test
+  void jobAtTheLimitsFinishesInOneAttempt() throws Exception {
+    run(jobs.atTheLimits(cluster.plugin("mapreduce.reduce.java.opts=-Xmx256m")))
+        .assertTasks(1, 1).assertSame(run(jobs.atTheLimits(local())));
+  }
+
+  @Test
+  void reducerThatNeedsTheMemoryOutsideItsHeapGetsIt() throws Exception {
+    Job job = jobs.wordCount(cluster.plugin("mapreduce.reduce.memory.mb=1024",
+        "mapreduce.reduce.java.opts=-Xmx200m -XX:MaxDirectMemorySize=1g"));
+    job.setMapperClass(Bulky.class);
+    job.setCombinerClass(Reducer.class);
+    job.setReducerClass(UsesNativeMemory.class);
+    job.setMapOutputValueClass(BytesWritable.class);
+    job.setNumReduceTasks(1);
+    Result ours = run(job).assertTasks(0, 1);
+    assertEquals(MAPS * Bulky.RECORDS, ours.count(TaskCounter.REDUCE_INPUT_RECORDS));
+  }
+
+  /** Gives the engine 400 MB to hold. */
+  static final class Bulky extends Mapper<Object, Text, Text, BytesWritable> {
+    static final int RECORDS = 20_000;
+
+    @Override
+    public void run(Context context) throws IOException, InterruptedException {
+      BytesWritable value = new BytesWritable(new byte[10_000]);
+      for (int record = 0; record < RECORDS; record++) {
+        context.write(new Text("k" + record % 100), value);
+      }
+    }
+  }
+
+  /** Takes 650 MiB outside the heap, and holds it while the NodeManager looks several times. */
+  static final class UsesNativeMemory extends Reducer<Text, BytesWritable, Text, IntWritable> {
+    private final List<ByteBuffer> held = new ArrayList<>();
+
+    @Override
+    protected void reduce(Text key, Iterable<BytesWritable> values, Context context)
+        throws InterruptedException {
+      while (held.size() < 650) {
+        held.add(ByteBuffer.allocateDirect(1 << 20));
+        Thread.sleep(held.size() < 650 ? 10 : 2000);
+      }
+      values.forEach(value -> context.progress());
+    }
   }
 
   @Test

@@ -50,6 +50,12 @@ class LocalJobTest {
   }
 
   @Test
+  void keyOverTheEnginesLimitGetsThrough() throws Exception {
+    Jobs jobs = new Jobs(dir);
+    run(jobs.atTheLimits(plugin())).assertTasks(1, 1).assertSame(run(jobs.atTheLimits(stock())));
+  }
+
+  @Test
   void reducerThatThrowsLeavesNoEngineBehind() throws Exception {
     Job job = new Jobs(dir).wordCount(plugin());
     job.setReducerClass(Throws.class);

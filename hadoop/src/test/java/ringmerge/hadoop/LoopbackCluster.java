@@ -7,11 +7,15 @@ import java.io.IOException;
 import java.net.InetAddress;
 import java.net.NetworkInterface;
 import java.nio.file.Path;
+import java.nio.file.Paths;
 import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.Collections;
 import java.util.List;
 import java.util.stream.Collectors;
 import java.util.stream.Stream;
 import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.fs.FileUtil;
 import org.apache.hadoop.mapreduce.MRConfig;
 import org.apache.hadoop.mapreduce.MRJobConfig;
 import org.apache.hadoop.mapreduce.v2.MiniMRYarnCluster;
@@ -19,25 +23,32 @@ import org.apache.hadoop.util.GenericOptionsParser;
 import org.apache.hadoop.yarn.conf.YarnConfiguration;
 import org.apache.hadoop.yarn.server.nodemanager.containermanager.monitor.ContainersMonitor;
 
-/** A MiniMRYarnCluster that enforces its containers' memory and knows nothing of the plugin. */
+/**
+ * A MiniMRYarnCluster that enforces its containers' memory and knows nothing of the plugin. {@link
+ * ReleaseTest} uses this, so it keeps to Java 8.
+ */
 final class LoopbackCluster implements AutoCloseable {
   /** Where the NodeManagers keep their files and the containers' logs. */
-  static final Path DIR = Path.of("target/cluster").toAbsolutePath();
+  static final Path DIR = Paths.get("target/cluster").toAbsolutePath();
 
-  private static final Path JAR = Path.of("target/ringmerge-hadoop.jar").toAbsolutePath();
+  private static final Path JAR = Paths.get("target/ringmerge-hadoop.jar").toAbsolutePath();
   /**
    * By default a JVM reserves 1 GiB for classes, which puts any task past YARN's default limit on
    * virtual memory. The other flags make short JVMs cheaper.
    */
   private static final String SITE_JVM_FLAGS = "-XX:CompressedClassSpaceSize=64m"
-      + " -XX:TieredStopAtLevel=1 -XX:+UseSerialGC --add-opens=java.base/java.lang=ALL-UNNAMED";
+      + " -XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+      + (System.getProperty("java.version").startsWith("1.")
+          ? "" : " --add-opens=java.base/java.lang=ALL-UNNAMED");
 
   private final MiniMRYarnCluster cluster;
 
   LoopbackCluster() throws IOException {
     // The ShuffleHandler and the application master listen on every address that there is.
-    assertTrue(NetworkInterface.networkInterfaces().flatMap(NetworkInterface::inetAddresses)
-        .allMatch(InetAddress::isLoopbackAddress), "run this through scripts/test-hadoop");
+    assertTrue(Collections.list(NetworkInterface.getNetworkInterfaces()).stream()
+        .flatMap(each -> Collections.list(each.getInetAddresses()).stream())
+        .allMatch(InetAddress::isLoopbackAddress), "run this through scripts/private-network");
+    FileUtil.fullyDelete(DIR.toFile());
     // Containers inherit the class path. They are to find the plugin in its shipped jar alone.
     String classes = JAR.resolveSibling("classes").toString();
     System.setProperty("java.class.path",
@@ -89,15 +100,16 @@ final class LoopbackCluster implements AutoCloseable {
   /** The same after an operator has added the jar and the setting. */
   Configuration plugin(String... settings) throws IOException {
     String plugin = MRConfig.SHUFFLE_CONSUMER_PLUGIN + "=ringmerge.hadoop.RingmergeShuffle";
-    return parse(new ArrayList<>(List.of("-libjars", JAR.toString(), "-D", plugin)), settings);
+    return parse(
+        new ArrayList<>(Arrays.asList("-libjars", JAR.toString(), "-D", plugin)), settings);
   }
 
   private Configuration parse(List<String> args, String... settings) throws IOException {
     for (String setting : settings) {
-      args.addAll(List.of("-D", setting));
+      args.addAll(Arrays.asList("-D", setting));
     }
     Configuration conf = new Configuration(cluster.getConfig());
-    return new GenericOptionsParser(conf, args.toArray(String[]::new)).getConfiguration();
+    return new GenericOptionsParser(conf, args.toArray(new String[0])).getConfiguration();
   }
 
   @Override

@@ -2,8 +2,11 @@ package ringmerge.hadoop;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
+import static org.junit.jupiter.api.Assertions.assertTrue;
 import static ringmerge.hadoop.MemoryBudget.MIB;
 
+import java.io.IOException;
+import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.mapred.JobConf;
 import org.junit.jupiter.api.Test;
 
@@ -11,7 +14,7 @@ class MemoryBudgetTest {
   private final JobConf conf = new JobConf();
 
   private long budgetMib(long container, long heap, long virtual) throws DelegateException {
-    return MemoryBudget.inContainer(conf, container * MIB, heap * MIB, virtual * MIB) / MIB;
+    return MemoryBudget.inContainer(conf, container * MIB, heap * MIB, virtual * MIB).bytes / MIB;
   }
 
   @Test
@@ -42,6 +45,51 @@ class MemoryBudgetTest {
     conf.set("stream.reduce.streamprocessor", "cat");
     assertThrows(DelegateException.class, () -> MemoryBudget.of(conf, true));
     conf.set(MemoryBudget.MEMORY, "1g");
-    assertEquals(1024 * MIB, MemoryBudget.of(conf, true));
+    assertEquals(1024 * MIB, MemoryBudget.of(conf, true).bytes);
+  }
+
+  @Test
+  void givesWayWhenTheTaskNearsEitherLimit() throws DelegateException {
+    MemoryBudget budget = MemoryBudget.inContainer(conf, 1024 * MIB, 256 * MIB, 1000 * MIB);
+    budget.checkSpare(1000 * MIB, 2100 * MIB);
+    assertThrows(DelegateException.class, () -> budget.checkSpare(1020 * MIB, 2100 * MIB));
+    assertThrows(DelegateException.class, () -> budget.checkSpare(1000 * MIB, 2150 * MIB));
+  }
+
+  @Test
+  void childProcessesCountOnceTheyHaveSettled() throws IOException {
+    // The shell holds 100 MB, says so, and waits for its input.
+    Process child = new ProcessBuilder("bash", "-c",
+        "printf -v held %100000000s; echo; read -r").start();
+    try {
+      assertEquals('\n', child.getInputStream().read());
+      ProcessTree processes = new ProcessTree();
+      processes.findDescendants();
+      long alone = processes.measure().residentBytes;
+      processes.findDescendants();
+      assertTrue(processes.measure().residentBytes - alone > 50 * MIB);
+    } finally {
+      child.destroy();
+    }
+  }
+
+  @Test
+  void containerIsWhatYarnGrants() {
+    Configuration node = new Configuration(false);
+    conf.set("mapreduce.reduce.java.opts", "-Xmx256m");
+    assertEquals(1024, Container.memoryMb(conf, node));
+    node.setInt("yarn.scheduler.minimum-allocation-mb", 128);
+    assertEquals(320, Container.memoryMb(conf, node));
+    conf.setInt("mapreduce.reduce.memory.mb", 4096);
+    assertEquals(4096, Container.memoryMb(conf, node));
+    conf.set("mapreduce.reduce.resource.memory-mb", "2000");
+    assertEquals(2000, Container.memoryMb(conf, node));
+    conf.unset("mapreduce.reduce.resource.memory-mb");
+    conf.set("mapreduce.reduce.resource.memory", "3Gi");
+    assertEquals(3072, Container.memoryMb(conf, node));
+    conf.setBoolean("mapreduce.task.uberized", true);
+    assertEquals(1536, Container.memoryMb(conf, node));
+    conf.set("yarn.app.mapreduce.am.resource.memory", "2Gi");
+    assertEquals(2048, Container.memoryMb(conf, node));
   }
 }

@@ -7,7 +7,7 @@ import org.apache.hadoop.mapreduce.StatusReporter;
 
 /** Keeps a task's counters and drops its progress reports. */
 final class CountingReporter extends StatusReporter implements Reporter {
-  private final Counters counters = new Counters();
+  final Counters counters = new Counters();
 
   @Override
   public Counters.Counter getCounter(Enum<?> name) {

@@ -7,10 +7,12 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CopyOnWriteArrayList;
+import java.util.stream.Stream;
 import org.apache.commons.lang3.reflect.FieldUtils;
 import org.apache.hadoop.fs.FileSystem;
 import org.apache.hadoop.fs.LocalDirAllocator;
 import org.apache.hadoop.mapred.AMFeedback;
+import org.apache.hadoop.mapred.Counters;
 import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapred.MROutputFiles;
 import org.apache.hadoop.mapred.MapOutputFile;
@@ -28,9 +30,11 @@ import org.apache.hadoop.mapreduce.security.token.JobTokenSecretManager;
 /** Plays the reduce task and the application master around a shuffle plugin. */
 public final class StandInTask {
   private final List<TaskCompletionEvent> events = new CopyOnWriteArrayList<>();
+  private final List<Object> reportsSent = new CopyOnWriteArrayList<>();
   private final JobDirectory job;
   private final JobConf conf;
   private Map<TaskAttemptID, MapOutputFile> localMaps;
+  private TaskStatus status;
   final CountingReporter reporter = new CountingReporter();
   TaskAttemptID id;
 
@@ -82,11 +86,23 @@ public final class StandInTask {
     return reporter.getCounter(group, name).getValue();
   }
 
+  /** The attempt in each report of a failed fetch, whether it has been sent or is about to be. */
+  public List<String> reports() {
+    return Stream.concat(reportsSent.stream(), Stream.of(status.getFetchFailedMaps().toArray()))
+        .map(String::valueOf).toList();
+  }
+
+  /** The task's counters, all of them. */
+  public Counters counters() {
+    return reporter.counters;
+  }
+
   /** What ReduceTask would pass to the plugin's init. */
   public ShuffleConsumerPlugin.Context<Object, Object> context()
       throws IOException, IllegalAccessException {
     ReduceTask task = new ReduceTask("", id, 0, job.maps().size(), 1);
     task.setConf(conf);
+    status = (TaskStatus) FieldUtils.readField(task, "taskStatus", true);
     if (localMaps == null) {
       task.setShuffleSecret(JobTokenSecretManager.createSecretKey(job.secret()));
     }
@@ -99,8 +115,7 @@ public final class StandInTask {
         reporter.getCounter(TaskCounter.REDUCE_SHUFFLE_BYTES),
         reporter.getCounter(TaskCounter.FAILED_SHUFFLE),
         reporter.getCounter(TaskCounter.MERGED_MAP_OUTPUTS),
-        (TaskStatus) FieldUtils.readField(task, "taskStatus", true),
-        task.getProgress().addPhase("copy"), task.getProgress().addPhase("sort"), task,
+        status, task.getProgress().addPhase("copy"), task.getProgress().addPhase("sort"), task,
         task.getMapOutputFile(), localMaps);
   }
 
@@ -109,8 +124,13 @@ public final class StandInTask {
     carryOn.setTaskFound(true);
     return (TaskUmbilicalProtocol) Proxy.newProxyInstance(
         getClass().getClassLoader(), new Class<?>[] {TaskUmbilicalProtocol.class},
-        (proxy, method, args) ->
-            method.getName().equals("statusUpdate") ? carryOn : page((int) args[1], (int) args[2]));
+        (proxy, method, args) -> {
+          if (!method.getName().equals("statusUpdate")) {
+            return page((int) args[1], (int) args[2]);
+          }
+          reportsSent.addAll(status.getFetchFailedMaps());
+          return carryOn;
+        });
   }
 
   private MapTaskCompletionEventsUpdate page(int from, int max) {

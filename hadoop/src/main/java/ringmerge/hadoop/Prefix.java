@@ -1,0 +1,50 @@
+package ringmerge.hadoop;
+
+import java.io.IOException;
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
+import java.util.zip.CRC32;
+import org.apache.hadoop.io.DataInputBuffer;
+import org.apache.hadoop.mapred.RawKeyValueIterator;
+import org.apache.hadoop.util.Progressable;
+
+/** The length and checksum of a stream's first records, framed as in {@link BatchIterator}. */
+final class Prefix {
+  private final CRC32 checksum = new CRC32();
+  private long bytes;
+
+  void add(byte[] data, int offset, int length) {
+    checksum.update(data, offset, length);
+    bytes += length;
+  }
+
+  private void add(DataInputBuffer field) {
+    add(field.getData(), field.getPosition(), length(field));
+  }
+
+  long bytes() {
+    return bytes;
+  }
+
+  /** Reads past this prefix in another stream, and fails unless that stream starts with it. */
+  void skipIn(RawKeyValueIterator records, Progressable task) throws IOException {
+    Prefix skipped = new Prefix();
+    ByteBuffer header =
+        ByteBuffer.allocate(BatchIterator.HEADER_BYTES).order(ByteOrder.LITTLE_ENDIAN);
+    while (skipped.bytes < bytes && records.next()) {
+      header.putInt(0, length(records.getKey())).putInt(Integer.BYTES, length(records.getValue()));
+      skipped.add(header.array(), 0, header.capacity());
+      skipped.add(records.getKey());
+      skipped.add(records.getValue());
+      task.progress();
+    }
+    if (skipped.bytes != bytes || skipped.checksum.getValue() != checksum.getValue()) {
+      throw new IOException("its first records are not those that the reducer has been given;"
+          + " either " + KeyOrder.DECLARED + " is wrong, or a map that was run again wrote others");
+    }
+  }
+
+  private static int length(DataInputBuffer field) {
+    return field.getLength() - field.getPosition();
+  }
+}

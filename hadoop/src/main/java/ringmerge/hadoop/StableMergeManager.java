@@ -1,0 +1,143 @@
+package ringmerge.hadoop;
+
+import java.io.BufferedOutputStream;
+import java.io.File;
+import java.io.FileOutputStream;
+import java.io.IOException;
+import java.io.InputStream;
+import java.io.OutputStream;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Map;
+import java.util.Set;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.ConcurrentSkipListMap;
+import java.util.concurrent.atomic.AtomicLong;
+import org.apache.hadoop.fs.FSDataOutputStream;
+import org.apache.hadoop.io.IOUtils;
+import org.apache.hadoop.mapred.IFile;
+import org.apache.hadoop.mapred.JobConf;
+import org.apache.hadoop.mapred.RawKeyValueIterator;
+import org.apache.hadoop.mapred.Reporter;
+import org.apache.hadoop.mapred.ShuffleConsumerPlugin.Context;
+import org.apache.hadoop.mapreduce.MRJobConfig;
+import org.apache.hadoop.mapreduce.TaskAttemptID;
+import org.apache.hadoop.mapreduce.task.reduce.MapHost;
+import org.apache.hadoop.mapreduce.task.reduce.MapOutput;
+import org.apache.hadoop.mapreduce.task.reduce.MergeManager;
+import org.apache.hadoop.mapreduce.task.reduce.ShuffleClientMetrics;
+
+/**
+ * Takes map outputs from Hadoop's fetchers and merges them in the engine's order: equal keys by
+ * map, and then as that map wrote them. All go through files, since the reducer has the heap.
+ */
+final class StableMergeManager<K, V> implements MergeManager<K, V> {
+  private final Context<K, V> context;
+  private final JobConf conf;
+  private final Map<Integer, File> outputsByMap = new ConcurrentSkipListMap<>();
+  private final Set<File> files = ConcurrentHashMap.newKeySet();
+  private final AtomicLong filesMade = new AtomicLong();
+  private StableMerge lastMerge;
+
+  StableMergeManager(Context<K, V> context) {
+    this.context = context;
+    conf = context.getJobConf();
+  }
+
+  @Override
+  public void waitForResource() {}
+
+  @Override
+  public MapOutput<K, V> reserve(TaskAttemptID map, long rawBytes, int fetcher) throws IOException {
+    // Hadoop blames the map for a failure in shuffle, and this node for one here.
+    File file = newFile(rawBytes);
+    OutputStream out = new FileOutputStream(file);
+    return new MapOutput<K, V>(map, rawBytes, true) {
+      @Override
+      public void shuffle(MapHost host, InputStream in, long storedBytes, long ignored,
+          ShuffleClientMetrics metrics, Reporter reporter) throws IOException {
+        Segments.copy(in, storedBytes, out, conf, reporter);
+        out.close();
+      }
+
+      @Override
+      public void commit() {
+        outputsByMap.put(map.getTaskID().getId(), file);
+      }
+
+      @Override
+      public void abort() {
+        IOUtils.closeStream(out);
+        delete(file);
+      }
+
+      @Override
+      public String getDescription() {
+        return "DISK";
+      }
+    };
+  }
+
+  /** Only neighbours are merged, which keeps equal keys in order through any number of passes. */
+  @Override
+  public RawKeyValueIterator close() throws IOException {
+    int factor = Math.max(2, conf.getInt(MRJobConfig.IO_SORT_FACTOR, 10));
+    List<File> runs = new ArrayList<>(outputsByMap.values());
+    context.getMergedMapOutputsCounter().increment(runs.size());
+    for (int at = 0; runs.size() > factor; at = at + 2 < runs.size() ? at + 1 : 0) {
+      int count = Math.min(Math.min(factor, runs.size() - factor + 1), runs.size() - at);
+      List<File> inputs = runs.subList(at, at + count);
+      File merged = mergeToFile(inputs);
+      inputs.clear();
+      runs.add(at, merged);
+    }
+    lastMerge = open(runs);
+    return lastMerge;
+  }
+
+  private File mergeToFile(List<File> inputs) throws IOException {
+    File file = newFile(inputs.stream().mapToLong(File::length).sum());
+    StableMerge records = open(inputs);
+    try (FSDataOutputStream out =
+        new FSDataOutputStream(new BufferedOutputStream(new FileOutputStream(file)), null)) {
+      IFile.Writer<K, V> writer =
+          new IFile.Writer<>(conf, out, null, null, context.getCodec(), null);
+      while (records.next()) {
+        writer.append(records.getKey(), records.getValue());
+        context.getReporter().progress();
+      }
+      writer.close();
+    } finally {
+      records.close();
+    }
+    return file;
+  }
+
+  /** The files lose their names at once, so their space is freed however the task ends. */
+  private StableMerge open(List<File> inputs) throws IOException {
+    StableMerge merge = new StableMerge(context, inputs);
+    inputs.forEach(this::delete);
+    return merge;
+  }
+
+  private File newFile(long bytes) throws IOException {
+    String name = context.getReduceId() + "/resumed." + filesMade.getAndIncrement();
+    File file = new File(
+        context.getLocalDirAllocator().getLocalPathForWrite(name, bytes, conf).toUri().getPath());
+    files.add(file);
+    return file;
+  }
+
+  private void delete(File file) {
+    files.remove(file);
+    file.delete();
+  }
+
+  /** Closes and deletes whatever is left. */
+  void discard() {
+    if (lastMerge != null) {
+      lastMerge.close();
+    }
+    files.forEach(this::delete);
+  }
+}
