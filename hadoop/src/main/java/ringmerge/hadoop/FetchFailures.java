@@ -23,6 +23,9 @@ import org.apache.hadoop.yarn.conf.YarnConfiguration;
  * of all reducers and reruns a map after three.
  */
 final class FetchFailures {
+  /** Hadoop gives each try to connect this long, and makes no more than one in that time. */
+  static final int CONNECT_TRY_MS = 60_000;
+
   /** The engine retries within milliseconds, so most failures need no probe. */
   private static final long FIRST_PROBE_AFTER_MS = 1000;
   private static final long NEVER = Long.MAX_VALUE;
@@ -152,8 +155,9 @@ final class FetchFailures {
       suspect.dueMs = NEVER;
       return false;
     }
-    suspect.dueMs = suspect.sinceMs + patienceMs(outcome);
-    return nowMs >= suspect.dueMs && countFailure(suspect, outcome, nowMs);
+    long countsAtMs = suspect.sinceMs + patienceMs(outcome);
+    suspect.dueMs = Math.min(countsAtMs, nowMs + CONNECT_TRY_MS);
+    return nowMs >= countsAtMs && countFailure(suspect, outcome, nowMs);
   }
 
   /** How long Hadoop keeps trying before it counts such a failure. */

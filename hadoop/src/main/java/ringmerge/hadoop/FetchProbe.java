@@ -21,7 +21,6 @@ import ringmerge.hadoop.FetchFailures.Outcome;
 
 /** Asks for one map output with the client and the signature of Hadoop's Fetcher, and drops it. */
 final class FetchProbe {
-  private static final int CONNECT_MAX_MS = 60_000;
   private static final int TOO_MANY_REQUESTS = 429;
   private static final int ID_BYTES_MAX = 1000;
 
@@ -35,7 +34,8 @@ final class FetchProbe {
     conf = context.getJobConf();
     secret = context.getReduceTask().getShuffleSecret();
     partition = context.getReduceId().getTaskID().getId();
-    connectMs = Math.min(CONNECT_MAX_MS, conf.getInt(MRJobConfig.SHUFFLE_CONNECT_TIMEOUT, 180_000));
+    connectMs = Math.min(
+        FetchFailures.CONNECT_TRY_MS, conf.getInt(MRJobConfig.SHUFFLE_CONNECT_TIMEOUT, 180_000));
     readMs = conf.getInt(MRJobConfig.SHUFFLE_READ_TIMEOUT, 180_000);
   }
 
