@@ -58,6 +58,9 @@ compile_error!(
     "ringmerge runs only on 64-bit Linux: it is built on io_uring, O_DIRECT and huge pages"
 );
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod bench;
 mod error;
 mod fetch;
 pub mod format;

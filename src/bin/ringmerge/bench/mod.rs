@@ -1,28 +1,9 @@
 //! `ringmerge bench`: how fast a reduce goes on this machine, what stops it and what to change.
-//!
-//! Invariant: during a timed run this process runs the engine and nothing else. The workload is
-//! generated and served by another process, and the full check and the probes of the machine's
-//! limits come before.
-//!
-//! ```text
-//!  bench --serve, or a child          bench
-//!  generate, serve ───── offer ─────► limits: memory, network, scratch
-//!                  ◄──── shuffle ───► for each point of the sweep: warm-up, timed runs ─► verdict
-//! ```
 
-mod limits;
-mod machine;
-mod measure;
-mod offer;
 mod perf;
-mod report;
-mod room;
+mod runs;
 mod series;
 mod server;
-mod sweep;
-mod text;
-mod verdict;
-mod workload;
 
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
@@ -30,24 +11,27 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use ringmerge::bench::limits::Limits;
+use ringmerge::bench::machine::Machine;
+use ringmerge::bench::measure::Bench;
+use ringmerge::bench::offer::{Offer, Ticket};
+use ringmerge::bench::report::{Format, Report};
+use ringmerge::bench::room;
+use ringmerge::bench::sweep::{self, Axis};
+use ringmerge::bench::workload::{self, WorkloadFlags};
 use ringmerge::job::error::Stdout;
 use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::runner::{self, ReducerName, Tuning, Work};
 use ringmerge::job::units;
 
 use crate::progress;
+use crate::reduce::Console;
 use crate::report_file::ReportFile;
 use crate::trace::{self, Trace};
-use limits::Limits;
-use machine::Machine;
-use measure::Bench;
-use offer::{Offer, Ticket};
 use perf::PerfControl;
-use report::{Format, Report};
+use runs::TimedRuns;
 use series::HistogramLog;
 use server::LocalServer;
-use sweep::Axis;
-use workload::WorkloadFlags;
 
 /// A reduce outlasts a node's restart, but a benchmark whose server has gone is over.
 const RETRY_FOR: Duration = Duration::from_secs(5);
@@ -139,7 +123,12 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     let points = sweep::points(&runs.sweep, &tuning)?;
     let scratch_dirs = room::scratch_dirs(&tuning)?;
     let report_file = runs.report.as_deref().map(ReportFile::prepare).transpose()?;
-    let mut instruments = measure::Instruments {
+    let mut timed_runs = TimedRuns {
+        repeat: runs.repeat.get(),
+        duration: runs.duration,
+        interval: runs.interval,
+        status: progress::bar("{msg}", None),
+        interrupt,
         trace: runs.trace.as_deref().map(Trace::create).transpose()?,
         histograms: runs.histogram_log.as_deref().map(HistogramLog::create).transpose()?,
         perf: PerfControl::open(&runs.perf_control)?,
@@ -165,23 +154,20 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         servers_gave_settings: true,
         ..Work::default()
     };
-    let mut plan = offer.plan(&ticket, &work)?;
+    let plan = offer.plan(&ticket, &work)?;
 
-    let status = progress::bar("{msg}", None);
-    status.set_message("measuring this machine's limits");
+    timed_runs.status.set_message("measuring this machine's limits");
     let limits = Limits::measure(&plan, &offer, &scratch_dirs, interrupt)?;
-    let mut bench = Bench {
-        plan: &mut plan,
+    let bench = Bench {
+        plan,
         offer: &offer,
         limits: &limits,
-        server: server.as_ref(),
-        runs: &runs,
-        instruments: &mut instruments,
-        status,
+        server: server.as_ref().map(LocalServer::cpu_clock).transpose()?,
+        observer: Console::new(false),
         interrupt,
     };
-    let results = bench.measure_all(points);
-    drop(bench);
+    let results = timed_runs.measure(bench, points);
+    timed_runs.status.finish_and_clear();
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
         machine: Machine::this()?,
@@ -196,7 +182,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         results: results?,
     };
 
-    instruments.trace.map(Trace::finish).transpose()?;
+    timed_runs.trace.map(Trace::finish).transpose()?;
     report_file.map(|file| file.write(&report)).transpose()?;
     let text = report.render(runs.format)?;
     match runs.interval {

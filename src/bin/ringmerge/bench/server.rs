@@ -1,32 +1,23 @@
-//! The serving end: generates a workload and serves it, to another machine or to its parent.
+//! The process at the serving end, for another machine or for its parent.
 //!
-//! Invariant: the workload's directory goes when its server does, and a child server goes when its
-//! parent does, even if that is killed.
+//! Invariant: a child server goes when its parent does, even if that is killed.
 
-use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener};
-use std::num::NonZeroU64;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::{Signal, kill};
 use nix::time::ClockId;
 use nix::unistd::Pid;
-use ringmerge::NodeBuilder;
+use ringmerge::bench::offer::Ticket;
+use ringmerge::bench::served::Served;
+use ringmerge::bench::workload::WorkloadFlags;
 use ringmerge::job::error::{Stdout, usage};
 use ringmerge::job::interrupt::{Hook, Interrupt};
 use ringmerge::job::runner::Tuning;
-use ringmerge::job::set;
-use ringmerge::job::{JobDir, MANIFEST_FILE, Overrides};
-use ringmerge::serve::{Server, ServerBuilder};
 
-use super::limits::Drain;
-use super::offer::{self, JOB_ID, Offer};
-use super::workload::WorkloadFlags;
-use super::{Ticket, room};
-use crate::generate::generate;
+use crate::progress;
 use crate::serve::listen_error;
 
 /// Serves until a signal comes. Prints the other end's command once it can be run.
@@ -39,41 +30,10 @@ pub fn serve(
     let cannot_listen = |error| listen_error("--serve", address, error);
     // A bad address should not wait for the generator.
     TcpListener::bind(address).map_err(cannot_listen)?;
-    let ((shape, spec), parent) = (flags.resolve(tuning), flags.data_dir());
-    room::check(Some(&parent), &[], &shape)?;
-    // Declared first, so that it outlives the removal of the directory, which can take seconds.
-    let _clean_up;
-    let dir = tempfile::Builder::new()
-        .prefix("ringmerge-bench-")
-        .tempdir_in(&parent)
-        .map_err(|error| usage!("--data {}: {error}", parent.display()))?;
-    let abandoned = dir.path().to_owned();
-    _clean_up = interrupt.on_abandon(move || drop(fs::remove_dir_all(abandoned)));
-
-    let sort_bytes = NodeBuilder::default_memory().max(shape.default_memory_bytes);
-    let totals = generate(&spec, dir.path(), sort_bytes, interrupt)?;
-    // Otherwise the kernel would write the workload back while the runs are timed.
-    nix::unistd::syncfs(File::open(dir.path())?)?;
-
-    let job = JobDir::open(dir.path(), &Overrides::default())?;
-    let token = format!("{:032x}", u128::from_le_bytes(random()?));
-    let mut builder = server_of(JobDir::open(dir.path(), &Overrides::default())?, &token);
-    builder = set(builder, flags.rate.and_then(NonZeroU64::new), ServerBuilder::rate);
-    let server = builder.start(address).map_err(cannot_listen)?;
-
-    // Linux takes the unspecified address for loopback.
-    let drain =
-        Drain { address: &server.address().to_string(), secret: token.as_bytes(), job: &job };
-    let offer = Offer {
-        shape,
-        manifest: fs::read_to_string(dir.path().join(MANIFEST_FILE))?,
-        totals,
-        loopback_bytes_per_s: drain.bytes_per_s(interrupt)?,
-        rate_limit_bytes_per_s: flags.rate,
-    };
-    offer.write(dir.path())?;
-
-    let address = public_address(server.address())?;
+    let bar = progress::bytes_bar("generating", Some(flags.resolve(tuning).0.bytes));
+    let on_progress = move |bytes| bar.inc(bytes);
+    let served = Served::start(address, flags, tuning, interrupt, on_progress, cannot_listen)?;
+    let (address, token) = (public_address(served.server.address())?, &served.token);
     writeln!(io::stdout(), "ringmerge bench --from {address} --token {token}").context(Stdout)?;
     interrupt.wait();
     interrupt.check()
@@ -84,20 +44,6 @@ pub fn serve_parent(flags: &WorkloadFlags, tuning: &Tuning, interrupt: &Interrup
     // A parent that died before this has closed the pipe, and then printing the command fails.
     nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?;
     serve("127.0.0.1:0", flags, tuning, interrupt)
-}
-
-fn random() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|error| anyhow!("no random token: {error}"))?;
-    Ok(bytes)
-}
-
-fn server_of(job: JobDir, token: &str) -> ServerBuilder {
-    let (dir, files_of) = (job.dir, job.maps.into_lookup());
-    Server::builder(JOB_ID, token, move |id| match id {
-        offer::MAP_ID => Some(Offer::files(&dir)),
-        _ => files_of(id),
-    })
 }
 
 fn public_address(address: SocketAddr) -> Result<String> {
@@ -147,9 +93,8 @@ impl LocalServer {
         })
     }
 
-    pub fn cpu_s(&self) -> Result<f64> {
-        let clock = ClockId::pid_cpu_clock_id(pid_of(&self.child))?;
-        Ok(Duration::from(clock.now()?).as_secs_f64())
+    pub fn cpu_clock(&self) -> Result<ClockId> {
+        Ok(ClockId::pid_cpu_clock_id(pid_of(&self.child))?)
     }
 }
 

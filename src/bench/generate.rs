@@ -1,39 +1,21 @@
-//! `ringmerge gen`: writes a job directory of synthetic map outputs.
+//! Writes a job directory of synthetic map outputs.
 //!
 //! Invariant: the map outputs depend on the [`Spec`] alone, not on the threads or the memory.
 
-mod workload;
-
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use fastrand::Rng;
-use ringmerge::format::Codec;
-use ringmerge::job::digest::Totals;
-use ringmerge::job::error::{Stdout, usage};
-use ringmerge::job::interrupt::Interrupt;
-use ringmerge::job::parallel;
-use ringmerge::job::units;
-use ringmerge::job::{self, NewJob, SortBuffer};
 
-use crate::exit::AfterCommit;
-use crate::progress;
-pub use workload::Workload;
-use workload::{Records, Shape};
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// The job directory to write; it must be empty or absent
-    #[arg(long, alias = "output", value_name = "DIR", value_parser = units::local_dir())]
-    out: PathBuf,
-    #[command(flatten)]
-    spec: Spec,
-    /// Memory for sorting; each thread holds one map
-    #[arg(long, value_name = "SIZE", default_value = "2g", value_parser = units::memory)]
-    memory: u64,
-}
+use super::records::{Records, Shape, Workload};
+use crate::format::Codec;
+use crate::job::digest::Totals;
+use crate::job::error::usage;
+use crate::job::interrupt::Interrupt;
+use crate::job::parallel;
+use crate::job::units;
+use crate::job::{self, NewJob, SortBuffer};
 
 /// A synthetic job.
 #[derive(Clone, Debug, clap::Args)]
@@ -70,18 +52,14 @@ pub struct Spec {
     pub duplicates: Option<f64>,
 }
 
-pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
-    let totals: Totals = generate(&args.spec, &args.out, args.memory, interrupt)?.into_iter().sum();
-    let summary = job::summary(args.spec.maps as usize, args.spec.partitions, totals);
-    writeln!(io::stdout(), "{}: {summary}", args.out.display()).context(Stdout).context(AfterCommit)
-}
-
 /// Writes the job to `out` on all cores, and returns what a reduce must find in each partition.
+/// `on_progress` is given the bytes of each map as it is done.
 pub fn generate(
     spec: &Spec,
     out: &Path,
     memory_bytes: u64,
     interrupt: &Interrupt,
+    on_progress: impl Fn(u64) + Sync,
 ) -> Result<Vec<Totals>> {
     let (workload, shape) = spec.records()?;
     let mut seeds = Rng::with_seed(spec.seed);
@@ -100,7 +78,6 @@ pub fn generate(
     let threads = units::available_cores().min((memory_bytes / needed) as usize).min(maps.len());
 
     let job = NewJob::create(out, workload.types(), spec.codec, spec.partitions, interrupt)?;
-    let bar = progress::bytes_bar("generating", Some(spec.bytes));
     let next_map = AtomicUsize::new(0);
     let write_maps = || {
         let mut buffer = job.sort_buffer();
@@ -119,7 +96,7 @@ pub fn generate(
             // One thread's failure leaves no maps for the others.
             job.write_map(map, &mut buffer)
                 .inspect_err(|_| next_map.store(maps.len(), Ordering::Relaxed))?;
-            bar.inc(bytes);
+            on_progress(bytes);
         }
     };
     let by_thread = parallel::run("generate", threads, write_maps)?;

@@ -4,13 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
-use ringmerge::format::Codec;
-use ringmerge::job;
-use ringmerge::job::runner::{ReducerName, Tuning};
-use ringmerge::job::units::{self, MEMORY_BYTES_MIN, MIB};
 use serde::{Deserialize, Serialize};
 
-use crate::generate::{Spec, Workload as Records};
+use super::generate::Spec;
+use super::records::Workload as Records;
+use crate::format::Codec;
+use crate::job;
+use crate::job::runner::{ReducerName, Tuning};
+use crate::job::units::{self, MEMORY_BYTES_MIN, MIB};
 
 /// The size of a call that names neither a workload nor a size: seconds even on a laptop.
 const QUICK_BYTES: u64 = 512 * MIB;

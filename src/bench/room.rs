@@ -5,12 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use ringmerge::Node;
-use ringmerge::job::error::usage;
-use ringmerge::job::runner::Tuning;
-use ringmerge::job::units::{MEMORY_BYTES_MIN, show_bytes};
 
 use super::workload::Shape;
+use crate::Node;
+use crate::job::error::usage;
+use crate::job::runner::Tuning;
+use crate::job::units::{MEMORY_BYTES_MIN, show_bytes};
 
 /// A directory, a `file.out` and an index, each of at least one block.
 const MAP_BYTES: u64 = 3 * 4096;

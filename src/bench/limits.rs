@@ -16,17 +16,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
-use ringmerge::format::shuffle::{self, Reply};
-use ringmerge::job::JobDir;
-use ringmerge::job::error::usage;
-use ringmerge::job::interrupt::Interrupt;
-use ringmerge::job::parallel;
-use ringmerge::job::runner::Plan;
-use ringmerge::job::units::{MIB, available_cores};
 use serde::Serialize;
 use socket2::SockRef;
 
 use super::offer::{JOB_ID, Offer};
+use crate::format::shuffle::{self, Reply};
+use crate::job::JobDir;
+use crate::job::error::usage;
+use crate::job::interrupt::Interrupt;
+use crate::job::parallel;
+use crate::job::runner::Plan;
+use crate::job::units::{MIB, available_cores};
 
 const ROUNDS_MAX: usize = 3;
 const PROBE_TIME: Duration = Duration::from_secs(1);

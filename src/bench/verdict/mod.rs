@@ -4,13 +4,13 @@
 //! shorter than any of these times, so the longest is the bottleneck, and its share of the run
 //! says how near its limit it ran.
 
-use ringmerge::Snapshot;
-use ringmerge::job::units::{show_bytes, show_count};
-use ringmerge::report::StageName;
 use serde::Serialize;
 
 use super::limits::{Limits, Rates};
 use super::offer::Offer;
+use crate::Snapshot;
+use crate::job::units::{show_bytes, show_count};
+use crate::report::StageName;
 
 /// A resource that needs less of a run than this is not what holds it up.
 const NEAR_LIMIT: f64 = 0.5;

@@ -1,8 +1,9 @@
 //! Synthetic records. Each is a function of the random numbers alone.
 
 use fastrand::Rng;
-use ringmerge::format::Writable;
-use ringmerge::job::text_partition;
+
+use crate::format::Writable;
+use crate::job::text_partition;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Workload {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use ringmerge::job::error::usage;
-use ringmerge::job::runner::{Io, Tuning};
-use ringmerge::job::units::{self, Cores};
 
 use super::machine;
+use crate::job::error::usage;
+use crate::job::runner::{Io, Tuning};
+use crate::job::units::{self, Cores};
 
 /// One setting, and the values to try, each with its spelling.
 #[derive(Clone, Debug)]

@@ -8,17 +8,17 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ringmerge::format::{Codec, MapOutputWriter};
-use ringmerge::job::digest::Totals;
-use ringmerge::job::runner::{Plan, Tuning, Work};
-use ringmerge::job::set;
-use ringmerge::job::units::MIB;
-use ringmerge::job::{JobDir, MANIFEST_FILE, Overrides, SECRET_FILE};
-use ringmerge::serve::MapFiles;
-use ringmerge::{Job, Node, Order, Shuffle, Source};
 use serde::{Deserialize, Serialize};
 
 use super::workload::Shape;
+use crate::format::{Codec, MapOutputWriter};
+use crate::job::digest::Totals;
+use crate::job::runner::{Plan, Tuning, Work};
+use crate::job::set;
+use crate::job::units::MIB;
+use crate::job::{JobDir, MANIFEST_FILE, Overrides, SECRET_FILE};
+use crate::serve::MapFiles;
+use crate::{Job, Node, Order, Shuffle, Source};
 
 /// Every workload is served under this id, so that a client needs only the token.
 pub const JOB_ID: &str = "job_bench";

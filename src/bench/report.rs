@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use ringmerge::Snapshot;
-use ringmerge::job::runner::{self, PartitionReport, Sums};
-use ringmerge::report::Backend;
 use serde::Serialize;
 
 use super::limits::Limits;
 use super::machine::{Machine, Placement};
 use super::verdict::{Resource, Verdict};
 use super::workload::Shape;
+use crate::Snapshot;
+use crate::job::runner::{self, PartitionReport, Sums};
+use crate::report::Backend;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {

@@ -3,8 +3,6 @@
 //! Invariant: damage does not stop the survey. Every damaged map is named, and the last line says
 //! exactly what was verified.
 
-mod scan;
-
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -15,7 +13,7 @@ use ringmerge::format::{IndexEntry, Writable};
 use ringmerge::job::error::{Stdout, Usage, usage};
 use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::units::{show_bytes, show_count};
-use ringmerge::job::{self, JobDir, Overrides, Properties, RecordFormat};
+use ringmerge::job::{self, JobDir, Overrides, Properties, RecordFormat, scan};
 use ringmerge::serve::MapFiles;
 
 use crate::exit;

@@ -2,11 +2,10 @@
 
 use std::fmt::{self, Formatter};
 
-use ringmerge::job::units::{show_bytes, show_count};
-use ringmerge::report::{Backend, StageName};
-
 use super::report::{Measurement, Report, Spread};
 use super::verdict::{Load, Resource, Verdict, show_rate};
+use crate::job::units::{show_bytes, show_count};
+use crate::report::{Backend, StageName};
 
 /// Other processes get a line once they have used this many cores.
 const OTHER_CORES_SHOWN_MIN: f64 = 0.3;
@@ -230,6 +229,5 @@ fn stage_name(stage: StageName) -> &'static str {
         StageName::FinalMerge => "final merge",
         StageName::Iterator => "last level",
         StageName::Reducer => "reducer",
-        _ => "other",
     }
 }

@@ -9,10 +9,11 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use nix::unistd::{Pid, SysconfVar, sysconf};
-use ringmerge::job::error::usage;
-use ringmerge::job::units::available_cores;
-use ringmerge::report::ThreadUse;
 use serde::Serialize;
+
+use crate::job::error::usage;
+use crate::job::units::available_cores;
+use crate::report::ThreadUse;
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
 

@@ -8,9 +8,10 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Take};
 
 use anyhow::{Context, Result, bail, ensure};
-use ringmerge::format::ifile::{self, Parsed};
-use ringmerge::format::{Codec, DecodeReader, IndexEntry, Writable, quote};
-use ringmerge::job::{Comparator, RecordFormat};
+
+use crate::format::ifile::{self, Parsed};
+use crate::format::{Codec, DecodeReader, IndexEntry, Writable, quote};
+use crate::job::{Comparator, RecordFormat};
 
 const CHECKSUM_BYTES: u64 = 4;
 const RECORD_BYTES_MAX: usize = 1 << 30;

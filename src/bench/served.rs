@@ -1,0 +1,92 @@
+//! The serving end: generates a workload and serves it, with its offer.
+//!
+//! Invariant: the workload's directory goes when its server does.
+
+use std::fs::{self, File};
+use std::io;
+use std::num::NonZeroU64;
+
+use anyhow::{Result, anyhow};
+use tempfile::TempDir;
+
+use super::generate::generate;
+use super::limits::Drain;
+use super::offer::{self, JOB_ID, Offer};
+use super::room;
+use super::workload::WorkloadFlags;
+use crate::NodeBuilder;
+use crate::job::error::usage;
+use crate::job::interrupt::{Hook, Interrupt};
+use crate::job::runner::Tuning;
+use crate::job::{JobDir, MANIFEST_FILE, Overrides, set};
+use crate::serve::{Server, ServerBuilder};
+
+pub struct Served {
+    pub server: Server,
+    /// The shuffle's secret.
+    pub token: String,
+    _dir: TempDir,
+    /// Last, so that it outlives the removal of the directory, which can take seconds.
+    _clean_up: Hook,
+}
+
+impl Served {
+    /// `on_progress` is the generator's. `cannot_listen` puts that error in the caller's terms.
+    pub fn start(
+        address: &str,
+        flags: &WorkloadFlags,
+        tuning: &Tuning,
+        interrupt: &Interrupt,
+        on_progress: impl Fn(u64) + Sync,
+        cannot_listen: impl FnOnce(io::Error) -> anyhow::Error,
+    ) -> Result<Self> {
+        let ((shape, spec), parent) = (flags.resolve(tuning), flags.data_dir());
+        room::check(Some(&parent), &[], &shape)?;
+        // Declared first, for the same order of drops after an error.
+        let clean_up;
+        let dir = tempfile::Builder::new()
+            .prefix("ringmerge-bench-")
+            .tempdir_in(&parent)
+            .map_err(|error| usage!("--data {}: {error}", parent.display()))?;
+        let abandoned = dir.path().to_owned();
+        clean_up = interrupt.on_abandon(move || drop(fs::remove_dir_all(abandoned)));
+
+        let sort_bytes = NodeBuilder::default_memory().max(shape.default_memory_bytes);
+        let totals = generate(&spec, dir.path(), sort_bytes, interrupt, on_progress)?;
+        // Otherwise the kernel would write the workload back while the runs are timed.
+        nix::unistd::syncfs(File::open(dir.path())?)?;
+
+        let job = JobDir::open(dir.path(), &Overrides::default())?;
+        let token = format!("{:032x}", u128::from_le_bytes(random()?));
+        let mut builder = server_of(JobDir::open(dir.path(), &Overrides::default())?, &token);
+        builder = set(builder, flags.rate.and_then(NonZeroU64::new), ServerBuilder::rate);
+        let server = builder.start(address).map_err(cannot_listen)?;
+
+        // Linux takes the unspecified address for loopback.
+        let drain =
+            Drain { address: &server.address().to_string(), secret: token.as_bytes(), job: &job };
+        let offer = Offer {
+            shape,
+            manifest: fs::read_to_string(dir.path().join(MANIFEST_FILE))?,
+            totals,
+            loopback_bytes_per_s: drain.bytes_per_s(interrupt)?,
+            rate_limit_bytes_per_s: flags.rate,
+        };
+        offer.write(dir.path())?;
+        Ok(Self { server, token, _dir: dir, _clean_up: clean_up })
+    }
+}
+
+fn random() -> Result<[u8; 16]> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|error| anyhow!("no random token: {error}"))?;
+    Ok(bytes)
+}
+
+fn server_of(job: JobDir, token: &str) -> ServerBuilder {
+    let (dir, files_of) = (job.dir, job.maps.into_lookup());
+    Server::builder(JOB_ID, token, move |id| match id {
+        offer::MAP_ID => Some(Offer::files(&dir)),
+        _ => files_of(id),
+    })
+}
