@@ -171,7 +171,7 @@ fn reduce_writes_a_trace_too() {
     sandbox.exits("reduce job --reducer null --trace trace.json", 0);
     let trace = sandbox.json("trace.json");
     assert!(spans_on_threads(&trace).contains(&["load", "rm-load"]));
-    assert!(sandbox.exits("reduce job --reducer null --trace /dev/full", 1)[1].contains("--trace"));
+    assert!(sandbox.exits("reduce job --reducer null --trace /dev/full", 3)[1].contains("--trace"));
 }
 
 #[test]

@@ -268,6 +268,7 @@ fn a_thousand_hosts_take_few_threads_and_sockets() {
         let ended = reduce.limit(Resource::RLIMIT_NOFILE, 48).start().wait();
         assert!((1..48).contains(&ended.threads), "{}", ended.threads);
         assert_eq!(ended.finishes()["partitions"][0]["fetch_failures"], 0);
-        assert_eq!(mock.requests(), 1000);
+        // One for each map, and one that asks each host for a partition beyond the last.
+        assert_eq!(mock.requests(), 2000);
     }
 }

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use crate::Shuffle;
 use crate::format::shuffle::{self, MapHeader, Reply};
 
-const CONNECTIONS_MAX: usize = 64;
+const CONNECTIONS_MAX: usize = 16;
 const PAUSE: Duration = Duration::from_millis(50);
 /// A server that hangs up this often, without a word, is taken to refuse the partition.
 const HANG_UPS_MAX: u32 = 3;
