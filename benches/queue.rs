@@ -26,7 +26,7 @@ fn ns_each<S: Clone + Send>(
         for sender in std::iter::repeat_n(sender, producers as usize) {
             scope.spawn(move || (0..ITEMS / producers).for_each(|_| send(&sender, [1; 12])));
         }
-        assert_eq!((0..ITEMS).map(|_| receive()[0]).sum::<u64>(), ITEMS.into());
+        assert_eq!((0..ITEMS).map(|_| receive()[0]).sum::<u64>(), u64::from(ITEMS));
     });
     start.elapsed().as_nanos() as f64 / f64::from(ITEMS)
 }
@@ -41,7 +41,7 @@ fn through_the_engine(node: &Node) -> f64 {
     let (inputs, mut groups) = node.reduce(&Job::new(Order::raw()), ITEMS).unwrap();
     (0..ITEMS).for_each(|map| inputs.add(map, Source::bytes(segment.clone(), raw_bytes)).unwrap());
     assert!(groups.wait_ready(Duration::from_secs(60)).unwrap());
-    assert_eq!(support::Totals::of(groups).0, ITEMS.into());
+    assert_eq!(support::Totals::of(groups).0, u64::from(ITEMS));
     start.elapsed().as_nanos() as f64 / f64::from(ITEMS)
 }
 
