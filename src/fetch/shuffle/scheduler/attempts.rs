@@ -2,7 +2,8 @@
 //!
 //! An attempt that is no longer wanted is not searched for: it is dropped when its turn comes.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 /// One copy of a map's output. Only [`Wanted`] makes one, and it must end there too.
@@ -35,47 +36,92 @@ impl Failures {
 }
 
 pub(super) struct Wanted {
-    maps: Vec<Map>,
-    withdrawn: HashSet<Box<str>>,
+    is_done: Vec<bool>,
+    /// How many copies of each attempt of each map are queued or being fetched.
+    pending: BTreeMap<(u32, IdHash), u32>,
+    withdrawn: HashSet<IdHash>,
+    /// Attempts that failed for good while their map had another, each with its host.
+    set_aside: Vec<(usize, Attempt)>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Map {
-    is_done: bool,
-    attempts: u32,
+/// Stands for an attempt's id, so that no map needs a second copy of that.
+type IdHash = u64;
+
+fn hash(id: &str) -> IdHash {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(id)
 }
 
 impl Wanted {
     pub fn new(maps: u32) -> Self {
-        Self { maps: vec![Map::default(); maps as usize], withdrawn: HashSet::new() }
+        Self {
+            is_done: vec![false; maps as usize],
+            pending: BTreeMap::new(),
+            withdrawn: HashSet::new(),
+            set_aside: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, map: u32, id: Box<str>) -> Attempt {
-        self.maps[map as usize].attempts += 1;
+        *self.pending.entry((map, hash(&id))).or_default() += 1;
         Attempt { map, id, failures: Failures::default() }
     }
 
-    pub fn withdraw(&mut self, id: &str) {
-        self.withdrawn.insert(id.into());
+    /// Returns the attempts that were set aside in favour of this one, each with its host. The
+    /// caller queues them again, so that their map arrives or fails with their error.
+    pub fn withdraw(&mut self, id: &str) -> Vec<(usize, Attempt)> {
+        self.withdrawn.insert(hash(id));
+        let mut revived = Vec::new();
+        for (host, attempt) in std::mem::take(&mut self.set_aside) {
+            if !self.is_wanted(&attempt) {
+                continue;
+            }
+            if self.has_live_attempt(attempt.map) {
+                self.set_aside.push((host, attempt));
+            } else {
+                revived.push((
+                    host,
+                    Attempt { failures: attempt.failures, ..self.add(attempt.map, attempt.id) },
+                ));
+            }
+        }
+        revived
     }
 
     /// Returns false if the map was done already.
     pub fn finish(&mut self, map: u32) -> bool {
-        !std::mem::replace(&mut self.maps[map as usize].is_done, true)
+        !std::mem::replace(&mut self.is_done[map as usize], true)
     }
 
     /// If this returns false, the attempt is no longer counted and the caller drops it.
     pub fn keep(&mut self, attempt: &Attempt) -> bool {
-        let map = &mut self.maps[attempt.map as usize];
-        let is_wanted = !map.is_done && !self.withdrawn.contains(&attempt.id);
-        map.attempts -= u32::from(!is_wanted);
+        let is_wanted = self.is_wanted(attempt);
+        if !is_wanted {
+            self.uncount(attempt);
+        }
         is_wanted
     }
 
-    /// Stops counting an attempt that has failed for good. Returns whether its map has another.
-    pub fn give_up(&mut self, attempt: &Attempt) -> bool {
-        let map = &mut self.maps[attempt.map as usize];
-        map.attempts -= 1;
-        map.attempts > 0
+    /// Stops counting an attempt that has failed for good on `host`. Returns whether its map has
+    /// another that has not been withdrawn.
+    pub fn give_up(&mut self, attempt: &Attempt, host: usize) -> bool {
+        self.uncount(attempt);
+        let has_another = self.has_live_attempt(attempt.map);
+        if has_another {
+            self.set_aside.push((host, Attempt { id: attempt.id.clone(), ..*attempt }));
+        }
+        has_another
+    }
+
+    fn is_wanted(&self, attempt: &Attempt) -> bool {
+        !self.is_done[attempt.map as usize] && !self.withdrawn.contains(&hash(&attempt.id))
+    }
+
+    fn has_live_attempt(&self, map: u32) -> bool {
+        let mut pending = self.pending.range((map, IdHash::MIN)..=(map, IdHash::MAX));
+        pending.any(|((_, id), &copies)| copies > 0 && !self.withdrawn.contains(id))
+    }
+
+    fn uncount(&mut self, attempt: &Attempt) {
+        *self.pending.get_mut(&(attempt.map, hash(&attempt.id))).expect("it was added") -= 1;
     }
 }

@@ -134,7 +134,10 @@ impl Scheduler {
 
     /// The attempt is never asked for again. A fetch of it that is under way may still succeed.
     pub fn handle_withdraw(&mut self, id: &str) {
-        self.wanted.withdraw(id);
+        for (index, attempt) in self.wanted.withdraw(id) {
+            self.hosts[index].fresh.push_back(attempt);
+            self.list(index);
+        }
     }
 
     /// The map comes from elsewhere, or is not needed.
@@ -231,7 +234,7 @@ impl Scheduler {
         host.is_surveyed = false;
         if busy_for > self.rules.retry_for {
             for attempt in refused.drain(..) {
-                if self.wanted.keep(&attempt) && !self.wanted.give_up(&attempt) {
+                if self.wanted.keep(&attempt) && !self.wanted.give_up(&attempt, index) {
                     return Err(gave_up(&attempt, host, PROBLEM));
                 }
             }
@@ -270,7 +273,7 @@ impl Scheduler {
                 || host.failures.strikes >= HOST_STRIKES_MAX;
             if !is_hopeless {
                 host.retry_at(now + rules.backoff(failures), attempt);
-            } else if !self.wanted.give_up(&attempt) {
+            } else if !self.wanted.give_up(&attempt, index) {
                 return Err(gave_up(&attempt, host, problem));
             }
         }

@@ -289,6 +289,28 @@ fn a_map_fails_only_with_its_last_attempt() {
 }
 
 #[test]
+fn a_withdrawn_attempt_does_not_hide_the_error_of_the_live_one() {
+    for fault in [failed(FailureKind::Connect), failed(FailureKind::Data), busy(1000)] {
+        for is_withdrawn_first in [true, false] {
+            let mut rig = Rig::new(1);
+            rig.announce(0, "slow", "obsolete");
+            let _under_way = rig.next();
+            rig.announce(0, "sick", "live");
+            while !is_withdrawn_first && let Some(request) = rig.try_next() {
+                rig.fail(request, &fault).unwrap();
+            }
+            rig.scheduler.handle_withdraw("obsolete");
+            let error = loop {
+                if let Err(error) = rig.fail_next(&fault) {
+                    break error;
+                }
+            };
+            assert!(error.to_string().contains("(live) from sick"), "{error}");
+        }
+    }
+}
+
+#[test]
 fn an_old_failure_does_not_count_against_a_new_map() {
     for fault in [failed(FailureKind::Connect), busy(1000)] {
         let mut rig = Rig::new(2);
