@@ -7,7 +7,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
+use nix::sys::statvfs::fstatvfs;
 use parking_lot::Mutex;
 
 use crate::memory::Page;
@@ -61,7 +63,9 @@ impl DiskFile {
         // SAFETY: the path is a C string and the buffer is a whole `statx`. It is all integers, so it
         // is initialized even if the call fails, and then its mask is empty.
         let stat = unsafe {
-            libc::statx(
+            // glibc has a wrapper only from 2.28.
+            libc::syscall(
+                libc::SYS_statx,
                 self.file.as_raw_fd(),
                 c"".as_ptr(),
                 libc::AT_EMPTY_PATH,
@@ -86,12 +90,18 @@ impl DiskFile {
     pub fn allocate_through(&self, end_bytes: u64, limit_bytes: u64) {
         let mut allocated = self.allocated_bytes.lock();
         if end_bytes > *allocated {
-            let target = (end_bytes + (end_bytes / 2).clamp(4 << 20, 1 << 30))
-                .min(limit_bytes.max(end_bytes));
-            let length = (target - *allocated) as libc::off_t;
+            let free_bytes = fstatvfs(&self.file)
+                .map_or(0, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
+            let target =
+                (end_bytes + ahead_bytes(end_bytes, free_bytes)).min(limit_bytes.max(end_bytes));
+            let (offset, length) =
+                (*allocated as libc::off_t, (target - *allocated) as libc::off_t);
             // If the disk is full or cannot do this, the writes themselves will tell.
-            let _ =
-                fallocate(&self.file, FallocateFlags::empty(), *allocated as libc::off_t, length);
+            if fallocate(&self.file, FallocateFlags::empty(), offset, length) == Err(Errno::ENOSPC)
+            {
+                // ext4 keeps what a failed call took. No write reaches past `allocated` yet.
+                let _ = self.file.set_len(*allocated);
+            }
             *allocated = target;
         }
     }
@@ -120,5 +130,22 @@ impl DiskFile {
             *allocated = left_bytes;
         }
         has_shrunk
+    }
+}
+
+/// The output may need the rest of the disk, so only a small part of what is free is taken.
+fn ahead_bytes(end_bytes: u64, free_bytes: u64) -> u64 {
+    (end_bytes / 2).clamp(4 << 20, 1 << 30).min(free_bytes / 256)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn little_of_the_free_space_is_taken_ahead() {
+        assert_eq!(ahead_bytes(1 << 30, 1 << 40), 512 << 20);
+        assert_eq!(ahead_bytes(1 << 30, 1 << 30), 4 << 20);
+        assert_eq!(ahead_bytes(1 << 20, 0), 0);
     }
 }

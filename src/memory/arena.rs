@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
 
+/// The only size of huge page that is asked for.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// What an idle node keeps, so that a stream of small reduces does not fault it in each time.
@@ -131,6 +132,7 @@ impl Arena {
     }
 
     fn use_huge_pages(&self, wanted: bool) {
+        let wanted = wanted && has_small_huge_pages(kernel_page_bytes());
         let advice = if wanted { MmapAdvise::MADV_HUGEPAGE } else { MmapAdvise::MADV_NOHUGEPAGE };
         if !cfg!(miri) {
             // SAFETY: this advice changes no contents. A kernel without huge pages refuses it, harmlessly.
@@ -143,11 +145,7 @@ impl Arena {
     unsafe fn discard(&self, frames: Range<usize>) {
         // The kernel refuses an unaligned start but rounds the length up, which would reach into a
         // neighbour. So only whole kernel pages go.
-        let kernel_page_bytes =
-            nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten();
-        let whole =
-            kernel_page_bytes.is_some_and(|bytes| self.frame_bytes.is_multiple_of(bytes as usize));
-        if whole && !cfg!(miri) {
+        if self.frame_bytes.is_multiple_of(kernel_page_bytes()) && !cfg!(miri) {
             let start = self.start_of(frames.start).cast();
             // SAFETY: the range is inside the mapping, and the caller vouches that it is unused.
             let _ = unsafe {
@@ -155,6 +153,17 @@ impl Arena {
             };
         }
     }
+}
+
+fn kernel_page_bytes() -> usize {
+    let bytes = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten();
+    bytes.expect("Linux has a page size") as usize
+}
+
+/// A huge page is what one page of 8-byte table entries maps. With pages of 16 or 64 KiB that is 32
+/// or 512 MiB, and touching one byte of it would make more resident than the ledger has lent.
+fn has_small_huge_pages(kernel_page_bytes: usize) -> bool {
+    kernel_page_bytes / 8 * kernel_page_bytes <= HUGE_PAGE_BYTES
 }
 
 impl Drop for Arena {
@@ -191,5 +200,14 @@ impl Frame {
 impl Drop for Frame {
     fn drop(&mut self) {
         self.arena.free.lock().resident.push(self.index);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn huge_pages_are_refused_where_one_could_break_the_cap() {
+        let sizes = [4 << 10, 16 << 10, 64 << 10];
+        assert_eq!(sizes.map(super::has_small_huge_pages), [true, false, false]);
     }
 }
