@@ -128,6 +128,16 @@ pub struct RecordFormat {
     pub codec_buffer_bytes: usize,
 }
 
+impl Properties {
+    /// The size of the buffer that Hadoop gives a snappy or LZ4 codec.
+    pub fn codec_buffer_bytes(&self, codec: Codec) -> Result<usize> {
+        Ok(match self.number(&format!("io.compression.codec.{codec}.buffersize"))? {
+            Some(bytes @ 1..) => bytes as usize,
+            _ => Codec::BUFFER_BYTES,
+        })
+    }
+}
+
 impl RecordFormat {
     pub fn of(properties: &Properties) -> Result<Self> {
         if properties.boolean(ENCRYPTED)? == Some(true) {
@@ -146,11 +156,7 @@ impl RecordFormat {
             class(properties, [names::MAP_VALUE_CLASS, names::OUTPUT_VALUE_CLASS], Writable::Text)?;
         let value_class = value_class.map(java_class).transpose()?;
         let codec = properties.codec(names::MAP_COMPRESS, names::MAP_CODEC)?;
-        let setting = format!("io.compression.codec.{codec}.buffersize");
-        let codec_buffer_bytes = match properties.number(&setting)? {
-            Some(bytes @ 1..) => bytes as usize,
-            _ => Codec::BUFFER_BYTES,
-        };
+        let codec_buffer_bytes = properties.codec_buffer_bytes(codec)?;
         Ok(Self {
             key,
             sort: Comparator::of(properties, names::SORT_COMPARATOR, key)?,

@@ -80,7 +80,8 @@ fn comparable(name: &str, reducer: &str, text: &[u8]) -> Vec<Vec<u8>> {
 
 fn io_uring_is_allowed() -> bool {
     let ring = io_uring::IoUring::new(2);
-    ring.inspect_err(|error| eprintln!("skipped: this host refuses io_uring: {error}")).is_ok()
+    ring.inspect_err(|error| crate::ring::refused(format_args!("this host refuses it: {error}")))
+        .is_ok()
 }
 
 #[test]

@@ -12,7 +12,10 @@ mod inspect;
 mod job_xml;
 mod output;
 mod pack;
+#[path = "../common/io_uring.rs"]
+mod ring;
 mod serve;
 mod settings;
 mod signals;
+mod streaming;
 mod support;

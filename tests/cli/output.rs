@@ -120,3 +120,50 @@ fn a_job_beyond_the_memory_spills_inside_the_cap_and_the_report_says_so() {
     sandbox.exits(&format!("{reduce} --memory 16m --scratch-limit 0"), 1, &["--scratch-limit"]);
     assert_eq!(sandbox.list("."), ["job", "roomy.json", "tight.json"]);
 }
+
+#[test]
+fn compressed_chunks_fit_the_jobs_codec_buffer() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("gen --out job --maps 2 --bytes 1m");
+    for (codec, chunk_bytes) in [("snappy", 54_582), ("lz4", 65_263)] {
+        let line = format!(
+            "reduce job --output {codec} --output-codec {codec} -D io.compression.codec.{codec}.buffersize"
+        );
+        sandbox.exits(&format!("{line}=30"), 2, &["buffersize"]);
+        sandbox.ok(&format!("{line}=65536"));
+        let file = sandbox.read(format!("{codec}/part-r-00000.{codec}"));
+        assert_eq!(file[..4], u32::to_be_bytes(chunk_bytes));
+    }
+}
+
+#[test]
+fn a_stdout_that_does_not_block_is_waited_for() {
+    use std::io::{Read, Write};
+
+    use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+    let sandbox = Sandbox::new();
+    sandbox.ok("gen --out job --maps 2 --bytes 1m");
+    sandbox.write("in.tsv", "a\t1\n");
+    for line in [
+        "reduce job",
+        "inspect job --records",
+        "completions bash",
+        "--help",
+        "gen --out new --maps 1 --bytes 64k",
+        "pack in.tsv --out new",
+    ] {
+        // The pipe is full from the start, and is read only after a while.
+        let (mut reader, mut writer) = std::io::pipe().unwrap();
+        fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
+        let filled_bytes: usize = std::iter::from_fn(|| writer.write(&[0; 4096]).ok()).sum();
+        let mut child = sandbox.command(line).stdout(writer).spawn().unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        let mut stdout = Vec::new();
+        reader.read_to_end(&mut stdout).unwrap();
+        assert!(child.wait().unwrap().success(), "{line}");
+        _ = std::fs::remove_dir_all(sandbox.path("new"));
+        assert!(String::from_utf8_lossy(&stdout[filled_bytes..]) == sandbox.ok(line), "{line}");
+        _ = std::fs::remove_dir_all(sandbox.path("new"));
+    }
+}

@@ -7,6 +7,8 @@ mod inputs;
 mod pipeline;
 mod process;
 mod repeats;
+#[path = "../common/io_uring.rs"]
+mod ring;
 mod series;
 mod sharing;
 mod standalone;

@@ -162,7 +162,7 @@ fn equals_a_stable_sort_on_the_fast_path() {
     if let Some(snapshot) =
         check_all(IoMode::Auto).iter().find(|snapshot| !snapshot.io.fallbacks.is_empty())
     {
-        eprintln!("skipped in part, since {}", snapshot.io.fallbacks[0]);
+        crate::ring::refused(&snapshot.io.fallbacks[0]);
     }
 }
 

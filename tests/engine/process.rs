@@ -1,10 +1,11 @@
 //! What a node costs its process. Each test measures a process that runs nothing else.
 
 use std::process::Command;
+use std::sync::{Barrier, Mutex};
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs, io, thread};
 
-use ringmerge::format::Codec;
+use ringmerge::format::{Codec, DecodeReader};
 use ringmerge::report::Backend;
 use ringmerge::{Error, IoMode, Job, Node, Order, Source};
 
@@ -98,7 +99,7 @@ fn a_ring_that_is_refused_later_on_fails_each_reduce_that_needs_it() {
     alone(|| {
         let node = small_node().concurrent_reduces(1).start().unwrap();
         if node.snapshot().io.backend == Backend::Sync {
-            return eprintln!("SKIPPED: io_uring is refused from the start");
+            return crate::ring::refused("io_uring is refused from the start");
         }
         let filter = seccompiler::SeccompFilter::new(
             [(libc::SYS_io_uring_enter, vec![])].into(),
@@ -145,6 +146,35 @@ fn an_idle_node_uses_no_cpu_and_gives_its_pages_and_disk_blocks_back() {
             let open = fs::read_dir("/proc/self/fd").unwrap().map(|fd| fd.unwrap().path());
             let scratch = open.filter(|fd| fd.read_link().is_ok_and(|to| to.starts_with(&dir)));
             assert_eq!(Vec::from_iter(scratch.map(|fd| fd.metadata().unwrap().len())), [0]);
+        }
+    });
+}
+
+#[test]
+fn a_codecs_state_is_not_kept_by_the_threads_that_used_it() {
+    alone(|| {
+        // Once glibc has freed a block this large, it keeps smaller ones in each thread's arena.
+        drop(std::hint::black_box(vec![0u8; 20 << 20]));
+        let records = [(b"key".to_vec(), vec![7; 2 << 20])];
+        for codec in [Codec::Bzip2, Codec::Zstd].into_iter().filter(|it| it.check_built().is_ok()) {
+            let stored = segment(&records, codec).0;
+            let stored = &stored[..stored.len() - 4];
+            let before = status_bytes("VmRSS:");
+            let (turn, all_done) = (Mutex::new(()), Barrier::new(12));
+            thread::scope(|scope| {
+                for _ in 0..12 {
+                    scope.spawn(|| {
+                        let turn = turn.lock().unwrap();
+                        let state_bytes = codec.state_bytes(stored);
+                        let mut plain = DecodeReader::new(stored, codec, 0, state_bytes).unwrap();
+                        assert!(io::copy(&mut plain, &mut io::sink()).unwrap() > 2 * MIB);
+                        drop((plain, turn));
+                        all_done.wait();
+                    });
+                }
+            });
+            let after = status_bytes("VmRSS:");
+            assert!(after < before + 8 * MIB, "{codec}: from {before} to {after} bytes");
         }
     });
 }

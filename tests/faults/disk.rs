@@ -1,6 +1,6 @@
 //! Disks that are full, fail or give back other bytes than they took.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
@@ -13,8 +13,12 @@ use crate::job::{JobDir, Shape};
 use crate::run::{BACK_ENDS, Ended, MIB, eventually, skip};
 use crate::server::Mock;
 
-/// Runs the command with a file system of 2 MiB at `small`, which no other process can see.
 fn with_a_small_disk<'a>(dir: &'a JobDir, flags: &str) -> Option<Ended<'a>> {
+    with_a_disk_of(2 * MIB, dir, flags)
+}
+
+/// Runs the command with a file system at `small`, which no other process can see.
+fn with_a_disk_of<'a>(bytes: u64, dir: &'a JobDir, flags: &str) -> Option<Ended<'a>> {
     fn mount(target: &CStr, flags: libc::c_ulong, options: &CStr) -> io::Result<()> {
         let (kind, options) = (c"tmpfs".as_ptr(), options.as_ptr().cast());
         // SAFETY: every pointer is null or a C string.
@@ -22,10 +26,11 @@ fn with_a_small_disk<'a>(dir: &'a JobDir, flags: &str) -> Option<Ended<'a>> {
         Ok(Errno::result(result).map(drop)?)
     }
     fs::create_dir_all(dir.path("small")).unwrap();
-    let isolate = || {
+    let size = CString::new(format!("size={bytes}")).unwrap();
+    let isolate = move || {
         unshare(CloneFlags::CLONE_NEWNS)?;
         mount(c"/", libc::MS_REC | libc::MS_PRIVATE, c"")?;
-        mount(c"small", 0, c"size=2m")
+        mount(c"small", 0, &size)
     };
     // SAFETY: it is three system calls.
     match unsafe { dir.reduce(flags).after_fork(isolate) }.try_start() {
@@ -54,6 +59,22 @@ fn a_full_scratch_disk_is_blamed_unless_another_stands_in() {
         let flags = format!("{flags} --scratch scratch --merge-factor 4");
         let report = with_a_small_disk(&dir, &flags).unwrap().finishes();
         assert_eq!(report["partitions"][0]["fetch_failures"], 0);
+    }
+}
+
+#[test]
+fn a_disk_with_just_enough_room_for_scratch_and_output() {
+    let dir = JobDir::new(Shape::SPILLING);
+    let server = dir.serve("127.0.0.1:0").unwrap();
+    // No more than all of the records can spill, and the output is as large again.
+    let Shape { maps, records, value_bytes, .. } = dir.shape;
+    let data_bytes = u64::from(maps) * records * (value_bytes as u64 + 20);
+    for io in BACK_ENDS {
+        let flags = format!("{io} --from {} --scratch small --output small/out", server.address());
+        let Some(ended) = with_a_disk_of(2 * data_bytes + MIB, &dir, &flags) else {
+            return;
+        };
+        assert!(ended.status.success(), "{}", ended.stderr);
     }
 }
 

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use nix::sys::resource::Resource::{RLIMIT_FSIZE, RLIMIT_MEMLOCK, RLIMIT_NOFILE, RLIMIT_NPROC};
+use nix::sys::resource::Resource::{
+    RLIMIT_AS, RLIMIT_FSIZE, RLIMIT_MEMLOCK, RLIMIT_NOFILE, RLIMIT_NPROC,
+};
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
+use ringmerge::format::Codec;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -72,6 +75,46 @@ fn an_ordinary_user_with_no_lockable_memory() {
         let io = &reduce.limit(RLIMIT_MEMLOCK, memlock_bytes).finishes()["io"];
         assert!(io["backend"] == "io_uring" || io["fallbacks"][0].is_string(), "{io}");
     }
+}
+
+/// The other tests here take whatever back end `--io auto` gives them.
+#[test]
+fn with_no_limit_the_ring_is_used() {
+    let io = &JobDir::new(Shape::SMALL).reduce("").finishes()["io"];
+    if io["backend"] != "io_uring" {
+        crate::ring::refused(&io["fallbacks"]);
+    }
+}
+
+#[test]
+fn every_limit_on_address_space_finishes_or_says_so() {
+    let dir = JobDir::new(Shape { codec: Codec::Bzip2, ..Shape::of(4, 1000, 1000) });
+    let program_bytes = fs::metadata(env!("CARGO_BIN_EXE_ringmerge")).unwrap().len();
+    let mut limits = (program_bytes.min(32 * MIB)..1024 * MIB).step_by(1_500_000);
+    let enough = limits.position(|limit| {
+        let mut ended = dir.reduce("").limit(RLIMIT_AS, limit).start().wait();
+        if ended.status.success() {
+            return ended.finishes().is_object();
+        }
+        let is_named = ["memory", "thread"].iter().any(|word| ended.stderr.contains(word));
+        assert!(is_named, "{limit}: {}: {}", ended.status, ended.stderr);
+        // The standard library has its own say if a thread is refused its signal stack.
+        if ended.stderr.contains("alternative stack") {
+            ended.stderr.clear();
+        }
+        ended.stops_with(1);
+        false
+    });
+    assert!(enough > Some(0));
+}
+
+#[test]
+fn a_file_system_with_only_plain_rename() {
+    let dir = JobDir::new(Shape::SMALL);
+    let flags = SeccompCondition::new(4, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, 0).unwrap();
+    let with_flags = vec![SeccompRule::new(vec![flags]).unwrap()];
+    let reduce = refusing(dir.reduce(""), libc::SYS_renameat2, with_flags, libc::EINVAL);
+    refusing(reduce, libc::SYS_linkat, vec![], libc::EPERM).finishes();
 }
 
 #[test]

@@ -10,6 +10,8 @@ mod job;
 mod limits;
 mod network;
 mod refetch;
+#[path = "../common/io_uring.rs"]
+mod ring;
 mod run;
 mod server;
 mod signals;

@@ -133,6 +133,46 @@ fn only_our_own_dead_attempts_are_cleared() {
     assert_eq!(names(&temporary), ["0"]);
 }
 
+/// What a kill leaves after the commit has moved `moved` of its three files.
+fn killed_in_commit(dir: &Path, moved: usize) {
+    let (attempt, names) =
+        (dir.join("_temporary/ringmerge-killed"), ["extra", "part-r-00000", "_SUCCESS"]);
+    fs::create_dir_all(attempt.join("files")).unwrap();
+    fs::write(attempt.join("moving"), names.join("\0")).unwrap();
+    for (number, name) in names.iter().enumerate() {
+        let place = if number < moved { dir.to_owned() } else { attempt.join("files") };
+        fs::write(place.join(name), "old").unwrap();
+    }
+}
+
+#[test]
+fn a_commit_that_a_kill_cut_short_is_taken_back_and_a_whole_one_stays() {
+    for moved in 0..=3 {
+        let temp = temp_dir();
+        killed_in_commit(temp.path(), moved);
+        assert_eq!(create(temp.path(), Partitions::All(1)).is_ok(), moved < 3);
+        assert_eq!(names(temp.path()).len(), if moved < 3 { 0 } else { 3 });
+    }
+}
+
+#[test]
+fn a_file_is_the_same_with_and_without_the_ring_and_on_any_thread() {
+    let mut bytes = vec![0; (9 << 20) + 77];
+    fastrand::Rng::with_seed(3).fill(&mut bytes);
+    for is_allowed in [true, false] {
+        let temp = temp_dir();
+        let dir = create(temp.path(), Partitions::All(1)).unwrap().io_uring(is_allowed);
+        let mut part = dir.part(0).unwrap();
+        // Each thread ends with its writes in flight, and the kernel may cancel them.
+        for piece in bytes.chunks(2_500_001) {
+            std::thread::scope(|scope| _ = scope.spawn(|| part.write_all(piece).unwrap()));
+        }
+        part.finish().unwrap();
+        dir.commit().unwrap();
+        assert!(fs::read(temp.path().join("part-r-00000")).unwrap() == bytes);
+    }
+}
+
 #[test]
 #[should_panic(expected = "unfinished partitions")]
 fn an_unfinished_part_is_never_committed() {

@@ -15,6 +15,8 @@ use std::process::ExitCode;
 use anyhow::Error;
 use ringmerge::job::error::{Stdout, Usage};
 
+use crate::stdio;
+
 /// The context of an error that came after the result was committed.
 #[derive(Debug, thiserror::Error)]
 #[error("the result is complete, but reporting on it failed")]
@@ -27,7 +29,7 @@ pub fn is_closed_stdout(error: &Error) -> bool {
 
 /// Writes a line to stderr. If that is closed there is nobody left to tell.
 pub fn warn(message: impl fmt::Display) {
-    let _ = io::stderr().write_all(format!("ringmerge: {message}\n").as_bytes());
+    let _ = stdio::stderr().write_all(format!("ringmerge: {message}\n").as_bytes());
 }
 
 /// Reports a failure, and returns the status to exit with.

@@ -1,6 +1,6 @@
 //! `ringmerge gen`: writes a job directory of synthetic map outputs.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -10,7 +10,7 @@ use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::{self, units};
 
 use crate::exit::AfterCommit;
-use crate::progress;
+use crate::{progress, stdio};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,5 +30,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         generate(&args.spec, &args.out, args.memory, interrupt, move |bytes| bar.inc(bytes));
     let totals = totals?.into_iter().sum();
     let summary = job::summary(args.spec.maps as usize, args.spec.partitions, totals);
-    writeln!(io::stdout(), "{}: {summary}", args.out.display()).context(Stdout).context(AfterCommit)
+    writeln!(stdio::stdout(), "{}: {summary}", args.out.display())
+        .context(Stdout)
+        .context(AfterCommit)
 }

@@ -16,7 +16,7 @@ use ringmerge::job::units::{show_bytes, show_count};
 use ringmerge::job::{self, JobDir, Overrides, Properties, RecordFormat, scan};
 use ringmerge::serve::MapFiles;
 
-use crate::exit;
+use crate::{exit, stdio};
 
 /// Beyond this many maps, only `--maps` lists them.
 const LISTED_MAPS_MAX: usize = 32;
@@ -74,7 +74,7 @@ struct Survey<'a> {
     value_type: Option<Writable>,
     /// Empty until the number of partitions is known.
     partitions: Vec<Sizes>,
-    out: BufWriter<io::StdoutLock<'static>>,
+    out: BufWriter<stdio::Blocking<io::Stdout>>,
 }
 
 pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
@@ -88,7 +88,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         format => (format, None),
     };
     let partitions = vec![Sizes::default(); subject.partitions.unwrap_or(0) as usize];
-    let out = BufWriter::with_capacity(256 << 10, io::stdout().lock());
+    let out = BufWriter::with_capacity(256 << 10, stdio::stdout());
     let mut survey = Survey { args: &args, format, value_type, partitions, out };
 
     if subject.is_unproven {

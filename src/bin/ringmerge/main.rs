@@ -5,14 +5,16 @@ mod exit;
 mod generate;
 mod inspect;
 mod interrupt;
+mod out_of_memory;
 mod pack;
 mod progress;
 mod reduce;
 mod report_file;
 mod serve;
+mod stdio;
 mod trace;
 
-use std::io::{self, Write};
+use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -54,7 +56,15 @@ enum Verb {
 }
 
 fn main() -> ExitCode {
-    let verb = Verb::parse();
+    let verb = match Verb::try_parse() {
+        Ok(verb) => verb,
+        // Help that goes to a pipe, which may not block.
+        Err(help) if !help.use_stderr() && !std::io::stdout().is_terminal() => {
+            let written = write!(stdio::stdout(), "{help}").context(Stdout);
+            return written.map_or_else(|error| exit::fail(&error), |()| ExitCode::SUCCESS);
+        }
+        Err(error) => error.exit(),
+    };
     let interrupt = match interrupt::install().context("cannot start a thread to handle signals") {
         Ok(interrupt) => interrupt,
         Err(error) => return exit::fail(&error),
@@ -76,7 +86,7 @@ fn run(verb: Verb, interrupt: &Interrupt) -> Result<()> {
         Verb::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Verb::command(), "ringmerge", &mut script);
-            io::stdout().write_all(&script).context(Stdout)
+            stdio::stdout().write_all(&script).context(Stdout)
         }
     }
 }

@@ -11,7 +11,7 @@ use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::{self, NewJob, Packed, Packer, units};
 
 use crate::exit::AfterCommit;
-use crate::progress;
+use crate::{progress, stdio};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -62,7 +62,9 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         ));
     }
     let summary = job::summary(maps, args.partitions, totals);
-    writeln!(io::stdout(), "{}: {summary}", args.out.display()).context(Stdout).context(AfterCommit)
+    writeln!(stdio::stdout(), "{}: {summary}", args.out.display())
+        .context(Stdout)
+        .context(AfterCommit)
 }
 
 fn check_input(path: &Path) -> Result<()> {

@@ -15,6 +15,7 @@ use ringmerge::job::{JobDir, Overrides};
 use ringmerge::serve::{Server, ServerBuilder};
 
 use crate::report_file::ReportFile;
+use crate::stdio;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,7 +81,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         .start(&args.listen)
         .map_err(|error| listen_error("--listen", &args.listen, error))?;
 
-    writeln!(io::stdout(), "ready {}", server.address()).context(Stdout)?;
+    writeln!(stdio::stdout(), "ready {}", server.address()).context(Stdout)?;
     interrupt.wait();
     report.map_or(Ok(()), |report| report.write(&server.stats()))?;
     interrupt.check()

@@ -115,6 +115,14 @@ impl Codec {
         Ok(())
     }
 
+    /// Fails if this codec's output cannot be written for a reader with such a buffer.
+    pub(crate) fn check_buffer(self, buffer_bytes: usize) -> Result<(), FormatError> {
+        if matches!(self, Self::Snappy | Self::Lz4) && buffer_bytes < Self::BUFFER_BYTES_MIN {
+            return Err(FormatError::BufferTooSmall { codec: self, buffer_bytes });
+        }
+        Ok(())
+    }
+
     #[cold]
     fn corrupt(self, reason: impl ToString) -> FormatError {
         FormatError::Corrupt { codec: self, reason: reason.to_string() }

@@ -26,9 +26,7 @@ impl Compression {
 
     /// A buffer beyond the default is not used, so readers with default settings work too.
     pub fn with_buffer(codec: Codec, buffer_bytes: usize) -> Result<Self, FormatError> {
-        if matches!(codec, Codec::Snappy | Codec::Lz4) && buffer_bytes < Codec::BUFFER_BYTES_MIN {
-            return Err(FormatError::BufferTooSmall { codec, buffer_bytes });
-        }
+        codec.check_buffer(buffer_bytes)?;
         Ok(Self { codec, buffer_bytes: buffer_bytes.min(Codec::BUFFER_BYTES) })
     }
 

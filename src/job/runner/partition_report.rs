@@ -45,14 +45,17 @@ impl PartitionReport {
     pub const COUNTER_BYTES_MAX: usize =
         COUNTERS_MAX * (4 * (GROUP_CHARS_MAX + NAME_CHARS_MAX) + 512);
 
-    /// Adds to a Streaming counter, unless it is one too many.
-    pub fn count(&mut self, group: &str, name: &str, amount: i64) {
+    /// Adds to a Streaming counter. Returns false if it is one too many.
+    pub fn count(&mut self, group: &str, name: &str, amount: i64) -> bool {
         let (group, name) = (shorten(group, GROUP_CHARS_MAX), shorten(name, NAME_CHARS_MAX));
         if let Some(total) = self.counters.get_mut(group).and_then(|group| group.get_mut(name)) {
             *total = total.wrapping_add(amount);
         } else if self.counters.values().map(BTreeMap::len).sum::<usize>() < COUNTERS_MAX {
             self.counters.entry(group.into()).or_default().insert(name.into(), amount);
+        } else {
+            return false;
         }
+        true
     }
 
     pub fn set_status(&mut self, status: &str) {

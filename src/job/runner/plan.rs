@@ -17,7 +17,7 @@ use crate::job::properties as names;
 use crate::job::units::{local_dir, show_count};
 use crate::job::{Comparator, JobDir, Properties, RecordFormat};
 use crate::reduce::builtin::{Pipe, Sum};
-use crate::reduce::output::{Format, PartFile, Partitions};
+use crate::reduce::output::{Format, PartFile, Partitions, SinkOptions};
 
 const OLD_REDUCER_CLASS: &str = "mapred.reducer.class";
 const OLD_OUTPUT_FORMAT: &str = "mapred.output.format.class";
@@ -144,6 +144,7 @@ pub struct Plan {
     pub combiner: Option<Sum>,
     pub reducer: Reducer,
     pub format: Format,
+    pub sink_options: SinkOptions,
     /// `None` writes to stdout.
     pub files: Option<OutputFiles>,
     pub digest: bool,
@@ -173,6 +174,7 @@ impl Plan {
         };
         let grouping = grouping(properties, &records)?;
         let format = output_format(properties, work, &records, &reducer)?;
+        let sink_options = sink_options(properties, format.codec())?;
         let stem = properties.get("mapreduce.output.basename")?.unwrap_or("part".into()) + "-r";
         let files = work.output.clone().map(|dir| OutputFiles { dir, stem });
 
@@ -211,6 +213,7 @@ impl Plan {
             combiner,
             reducer,
             format,
+            sink_options,
             files,
             digest,
             discard: work.discard,
@@ -340,6 +343,13 @@ fn output_format(
             }
         }
     })
+}
+
+/// The job's own readers will have its codec buffer, and fail on a chunk that is larger.
+fn sink_options(properties: &Properties, codec: Codec) -> Result<SinkOptions> {
+    let buffer_bytes = properties.codec_buffer_bytes(codec)?;
+    codec.check_buffer(buffer_bytes).map_err(|error| usage!("{error}"))?;
+    Ok(SinkOptions::default().codec_buffer_bytes(buffer_bytes))
 }
 
 fn file_format(properties: &Properties, work: &Work) -> Result<(OutputFormat, Codec)> {

@@ -21,10 +21,10 @@ use super::report::{Report, Stopwatch};
 use super::sources::Sources;
 use super::turns::Turns;
 use super::watch::{Observer, Watch};
-use super::{Plan, Tuning, explain, surplus};
+use super::{Io, Plan, Tuning, explain, surplus};
 use crate::job::interrupt::Interrupt;
 use crate::job::{parallel, set};
-use crate::reduce::builtin::{self, PipeEvent, ReducerError};
+use crate::reduce::builtin::{self, PipeDirs, PipeEvent, ReducerError};
 use crate::reduce::output::{OutputDir, OutputError, Sink};
 use crate::{Error, Groups, Inputs, Job, Node, Record, Shuffle};
 
@@ -44,6 +44,7 @@ pub fn run_plan(
     let numbers = plan.partitions.numbers();
     let create = |files: &OutputFiles| {
         OutputDir::create(&files.dir, plan.partitions, &files.stem, plan.format.suffix())
+            .map(|dir| dir.io_uring(tuning.io != Io::Sync))
             .map_err(explain::output_dir_error)
     };
     let settings = node.snapshot().settings;
@@ -60,6 +61,7 @@ pub fn run_plan(
     };
     let stop = run.stopper();
     let _hook = interrupt.on_signal(move || stop(anyhow!("interrupted")));
+    let _clean_up = run.files.as_ref().map(|files| interrupt.on_abandon(files.abandoner()));
 
     let workers = settings.concurrent_reduces.min(numbers.len());
     let waiting = Mutex::new(numbers);
@@ -233,7 +235,7 @@ impl Run<'_> {
         out: W,
         report: &mut PartitionReport,
     ) -> Result<W, ReducerError> {
-        let mut sink = Sink::new(out, &self.plan.format)?;
+        let mut sink = Sink::with_options(out, &self.plan.format, &self.plan.sink_options)?;
         let mut audit = self.plan.digest.then(|| Audit::new(self.plan.records.sort.order.clone()));
         let mut auditor = audit.as_mut();
         let observe = move |record: Record<'_>| {
@@ -249,11 +251,22 @@ impl Run<'_> {
             Reducer::Pipe(pipe) => {
                 let (partition, watch) = (report.partition, &*self.watch);
                 let on_event = |event: PipeEvent| match event {
-                    PipeEvent::Counter { group, name, amount } => report.count(group, name, amount),
+                    PipeEvent::Counter { group, name, amount } => {
+                        if !report.count(group, name, amount) {
+                            let counter = format!("{group},{name},{amount}");
+                            watch
+                                .observer
+                                .log(&format!("no room in the report for counter {counter}"));
+                        }
+                    }
                     PipeEvent::Status(status) => report.set_status(status),
                     PipeEvent::Log(line) => watch.observer.log(line),
                 };
-                pipe.run(&mut groups, partition, &mut sink, observe, on_event)?;
+                let scratch_dirs = self.node.snapshot().settings.scratch_dirs;
+                let scratch = scratch_dirs.iter().cycle().nth(partition as usize);
+                let dirs =
+                    PipeDirs { output: self.files.as_ref(), scratch: scratch.map(|dir| &**dir) };
+                pipe.run_in(dirs, &mut groups, partition, &mut sink, observe, on_event)?;
             }
         }
         if let Some(audit) = audit {

@@ -10,7 +10,7 @@ mod sum;
 use std::hint::black_box;
 use std::io::Write;
 
-pub use pipe::{Pipe, PipeError, PipeEvent};
+pub use pipe::{Pipe, PipeDirs, PipeError, PipeEvent};
 pub use sum::{Sum, SumError};
 
 use super::output::{OutputError, Sink};

@@ -134,6 +134,14 @@ impl<W: Write> Sink<W> {
         }
     }
 
+    /// The same as [`Format::formatter`].
+    pub fn formatter(&self) -> Formatter {
+        Formatter(match &self.0 {
+            Writer::Text(text) => Some(text.line.clone()),
+            Writer::Sequence(_) => None,
+        })
+    }
+
     /// Adds any number of whole records that this format's [`Formatter`] has made.
     /// After an error the output is unusable.
     ///

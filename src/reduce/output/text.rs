@@ -103,7 +103,7 @@ fn payload(kind: Writable, field: &[u8]) -> Result<&[u8], FormatError> {
 /// Gathers lines into large writes.
 pub struct TextWriter<W> {
     pub out: W,
-    line: LineFormat,
+    pub line: LineFormat,
     batch: Vec<u8>,
 }
 

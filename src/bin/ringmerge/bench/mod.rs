@@ -5,7 +5,7 @@ mod runs;
 mod series;
 mod server;
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -24,10 +24,10 @@ use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::runner::{self, ReducerName, Tuning, Work};
 use ringmerge::job::units;
 
-use crate::progress;
 use crate::reduce::Console;
 use crate::report_file::ReportFile;
 use crate::trace::{self, Trace};
+use crate::{progress, stdio};
 use perf::PerfControl;
 use runs::TimedRuns;
 use series::HistogramLog;
@@ -186,8 +186,8 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     report_file.map(|file| file.write(&report)).transpose()?;
     let text = report.render(runs.format)?;
     match runs.interval {
-        Some(_) => io::stderr().write_all(&text)?,
-        None => io::stdout().write_all(&text).context(Stdout)?,
+        Some(_) => stdio::stderr().write_all(&text)?,
+        None => stdio::stdout().write_all(&text).context(Stdout)?,
     }
     interrupt.check()
 }

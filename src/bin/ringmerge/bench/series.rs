@@ -18,6 +18,8 @@ use ringmerge::report::Percentiles;
 use ringmerge::{Node, Snapshot};
 use serde_json::json;
 
+use crate::stdio;
+
 /// A node's figures, and when they were read.
 pub struct Reading {
     at: Instant,
@@ -84,7 +86,7 @@ impl<'a> Intervals<'a> {
             "latency": latency,
         });
         self.previous = now;
-        writeln!(io::stdout(), "{line}").context(Stdout)
+        writeln!(stdio::stdout(), "{line}").context(Stdout)
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Invariant: a child server goes when its parent does, even if that is killed.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::process::{Child, Command, Stdio};
 
@@ -17,8 +17,8 @@ use ringmerge::job::error::{Stdout, usage};
 use ringmerge::job::interrupt::{Hook, Interrupt};
 use ringmerge::job::runner::Tuning;
 
-use crate::progress;
 use crate::serve::listen_error;
+use crate::{progress, stdio};
 
 /// Serves until a signal comes. Prints the other end's command once it can be run.
 pub fn serve(
@@ -34,7 +34,8 @@ pub fn serve(
     let on_progress = move |bytes| bar.inc(bytes);
     let served = Served::start(address, flags, tuning, interrupt, on_progress, cannot_listen)?;
     let (address, token) = (public_address(served.server.address())?, &served.token);
-    writeln!(io::stdout(), "ringmerge bench --from {address} --token {token}").context(Stdout)?;
+    writeln!(stdio::stdout(), "ringmerge bench --from {address} --token {token}")
+        .context(Stdout)?;
     interrupt.wait();
     interrupt.check()
 }

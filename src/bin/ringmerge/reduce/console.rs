@@ -1,6 +1,6 @@
 //! Shows a run's progress and warnings on stderr.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::sync::Arc;
 
 use indicatif::ProgressBar;
@@ -9,7 +9,7 @@ use ringmerge::job::runner::Observer;
 use ringmerge::job::units::show_bytes;
 use ringmerge::report::Phase;
 
-use crate::{exit, progress};
+use crate::{exit, progress, stdio};
 
 const STEPS: u64 = 1000;
 
@@ -34,7 +34,7 @@ impl Observer for Console {
     }
 
     fn log(&self, line: &str) {
-        let _ = self.0.suspend(|| io::stderr().write_all(format!("{line}\n").as_bytes()));
+        let _ = self.0.suspend(|| stdio::stderr().write_all(format!("{line}\n").as_bytes()));
     }
 
     fn wants_progress(&self) -> bool {

@@ -3,19 +3,17 @@
 mod console;
 mod text;
 
-use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use ringmerge::job::error::Stdout;
 use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::runner::{Plan, Tuning, Work, run_plan};
 use ringmerge::job::{JobDir, Overrides};
 
 use crate::exit::AfterCommit;
 use crate::report_file::ReportFile;
+use crate::stdio;
 use crate::trace::{self, Trace};
 pub use console::Console;
 use text::Text;
@@ -55,18 +53,16 @@ pub fn run(mut args: Args, interrupt: &Interrupt) -> Result<()> {
 
     let node = args.tuning.start_node(&plan)?;
     let trace = args.trace.as_deref().map(Trace::create).transpose()?;
-    // Not `Stdout` itself, which looks for line ends in everything that it is given.
-    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned().context(Stdout)?);
     let console = Console::new(is_watched);
     let report = trace::record(trace.as_ref(), &node, || {
-        run_plan(&plan, &args.tuning, &node, Box::new(stdout), console.clone(), interrupt)
+        run_plan(&plan, &args.tuning, &node, Box::new(stdio::stdout()), console.clone(), interrupt)
     });
     console.clear();
     let report = report?;
     let traced = trace.map_or(Ok(()), Trace::finish);
     // Digests that were asked for have to be shown somewhere.
     if args.verbose || is_watched || (args.work.digest && report_file.is_none() && !args.quiet) {
-        let _ = write!(BufWriter::new(io::stderr()), "{}", Text(&report));
+        let _ = write!(BufWriter::new(stdio::stderr()), "{}", Text(&report));
     }
     report_file.map_or(Ok(()), |file| file.write(&report)).and(traced).context(AfterCommit)
 }

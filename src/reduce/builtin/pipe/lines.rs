@@ -1,25 +1,20 @@
-//! Makes records of a Streaming reducer's stdout, and events of its stderr.
+//! Makes records of a Streaming reducer's stdout.
 //!
 //! Invariant: the result does not depend on where reads happen to end. Lines pass through in
 //! pieces, so with text output their length has no limit.
 
-use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 
 use memchr::memmem::Finder;
 
-use super::settings::Settings;
-use super::{Pipe, PipeError, PipeEvent};
+use super::{Pipe, PipeError};
 use crate::format::vint;
 use crate::reduce::builtin::ReducerError;
 use crate::reduce::output::{OutputError, Sink, Writer};
 
 const READ_BYTES: usize = 128 << 10;
-/// A longer line of stderr is cut.
-const LOG_LINE_BYTES_MAX: usize = 16 << 10;
-const TAIL_LINES: usize = 10;
-/// Two read buffers, and lines of stderr that grow threefold where they are not UTF-8.
-pub const MEMORY_BYTES: usize = 2 * READ_BYTES + (TAIL_LINES + 2) * 3 * LOG_LINE_BYTES_MAX;
+/// Two read buffers.
+pub const MEMORY_BYTES: usize = 2 * READ_BYTES;
 
 /// Takes lines in pieces.
 pub trait LineHandler {
@@ -210,59 +205,6 @@ impl<W: Write> LineHandler for Records<'_, W> {
         }
         self.split_and_end(bytes)
     }
-}
-
-/// Turns each line of stderr into a [`PipeEvent`], and keeps the last few for an error message.
-pub struct Diagnostics<'a, F> {
-    prefix: &'a str,
-    on_event: F,
-    line: Vec<u8>,
-    pub tail: VecDeque<String>,
-}
-
-impl<'a, F> Diagnostics<'a, F> {
-    pub fn new(settings: &'a Settings, on_event: F) -> Self {
-        Self {
-            prefix: &settings.reporter_prefix,
-            on_event,
-            line: Vec::new(),
-            tail: VecDeque::new(),
-        }
-    }
-}
-
-impl<F: FnMut(PipeEvent<'_>)> LineHandler for Diagnostics<'_, F> {
-    fn piece(&mut self, bytes: &[u8]) -> Result<usize, ReducerError> {
-        self.line.extend(bytes.iter().take(LOG_LINE_BYTES_MAX - self.line.len()));
-        Ok(0)
-    }
-
-    fn end(&mut self, bytes: &[u8]) -> Result<(), ReducerError> {
-        self.piece(bytes)?;
-        let line = String::from_utf8_lossy(&self.line);
-        if let Some(event) = line.strip_prefix(self.prefix).and_then(parse_report) {
-            (self.on_event)(event);
-        } else {
-            (self.on_event)(PipeEvent::Log(&line));
-            if self.tail.len() == TAIL_LINES {
-                self.tail.pop_front();
-            }
-            self.tail.push_back(line.into_owned());
-        }
-        self.line.clear();
-        Ok(())
-    }
-}
-
-fn parse_report(report: &str) -> Option<PipeEvent<'_>> {
-    if let Some(status) = report.strip_prefix("status:") {
-        return Some(PipeEvent::Status(status.trim_ascii()));
-    }
-    // Java's `split` drops empty fields at the end.
-    let fields = report.strip_prefix("counter:")?.trim_ascii().trim_end_matches(',');
-    let (group, rest) = fields.split_once(',')?;
-    let (name, amount) = rest.split_once(',')?;
-    Some(PipeEvent::Counter { group, name, amount: amount.parse().ok()? })
 }
 
 #[cfg(test)]

@@ -5,20 +5,29 @@
 //! Invariant: neither thread waits on the process for long without looking at the other's state
 //! and for a cancel, so no behaviour of the process can deadlock us or outlast a cancel.
 
+mod container;
+mod diagnostics;
+mod error;
+mod guard;
 mod lines;
 mod process;
 mod settings;
+mod workspace;
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind::BrokenPipe, Write};
 use std::panic::resume_unwind;
-use std::process::ExitStatus;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use self::lines::{Diagnostics, LineHandler, LineReader, Records};
+pub use self::container::PipeDirs;
+use self::container::{Container, Peers};
+use self::diagnostics::Diagnostics;
+pub use self::error::PipeError;
+use self::lines::{LineHandler, LineReader, Records};
 use self::process::{Process, Stdin};
 use self::settings::Settings;
 use super::ReducerError;
@@ -29,6 +38,8 @@ use crate::{Error, Groups, Record};
 
 /// How long the pipes may stay open once the outcome is known, for the last of stderr.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long the child of a reducer that has exited may be silent before we say what we wait for.
+const QUIET_WAIT: Duration = Duration::from_secs(2);
 
 /// A Hadoop Streaming reducer. Its output has `Text` keys and `Text` values.
 #[derive(Debug, Clone)]
@@ -36,6 +47,8 @@ pub struct Pipe {
     settings: Settings,
     key: Writable,
     value: Writable,
+    /// Clones are of the same job, and share this.
+    peers: Arc<Peers>,
 }
 
 /// A line of the reducer's stderr.
@@ -52,68 +65,8 @@ pub enum PipeEvent<'a> {
     },
     /// `reporter:status:<text>`
     Status(&'a str),
-    /// Any other line, without its ending.
+    /// Any other line, without its ending, or a warning about the reducer.
     Log(&'a str),
-}
-
-/// Why a Streaming reducer could not start or did not succeed.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum PipeError {
-    /// The command or a `stream.*` setting cannot be used.
-    #[error("{0}")]
-    Invalid(String),
-    /// The system could not start the process or talk to it.
-    #[error("cannot run the reducer {program}: {error}{}", hint(error))]
-    System {
-        /// The program's path.
-        program: String,
-        /// The system's answer.
-        error: io::Error,
-    },
-    /// It ended with a failure.
-    #[error("the reducer {program} failed ({status}){}", tail(stderr))]
-    Failed {
-        /// The program's path.
-        program: String,
-        /// How it ended.
-        status: ExitStatus,
-        /// The last lines that it logged.
-        stderr: Vec<String>,
-    },
-    /// It left records unread, which fails a Hadoop task too.
-    #[error("the reducer {program} stopped reading before the end of its input{}", tail(stderr))]
-    StoppedReading {
-        /// The program's path.
-        program: String,
-        /// The last lines that it logged.
-        stderr: Vec<String>,
-    },
-    /// A SequenceFile gives a record's length first, so there a line has to fit in memory.
-    #[error(
-        "the reducer wrote a line of more than {} bytes, the limit for SequenceFile output; use text output",
-        Pipe::SEQUENCE_LINE_BYTES_MAX
-    )]
-    LineTooLong,
-}
-
-/// The program was found beforehand, so "not found" is about its interpreter.
-fn hint(error: &io::Error) -> &'static str {
-    match error.raw_os_error() {
-        Some(libc::ENOENT | libc::ENOEXEC) => {
-            "; a script must begin with a #! line that names an installed interpreter, \
-             with no byte-order mark before it and no carriage return after it"
-        }
-        Some(libc::E2BIG) => "; shorten the job's settings with stream.jobconf.truncate.limit",
-        _ => "",
-    }
-}
-
-fn tail(stderr: &[String]) -> String {
-    match stderr {
-        [] => String::new(),
-        lines => format!("; its last lines on stderr:\n  {}", lines.join("\n  ")),
-    }
 }
 
 /// What the two threads tell each other. Each flag is set once.
@@ -138,7 +91,8 @@ impl Drop for SetOnDrop<'_> {
 
 impl Pipe {
     /// The most memory that a run takes beside its sink and the process, with text output.
-    pub const MEMORY_BYTES: usize = text::MEMORY_BYTES + lines::MEMORY_BYTES;
+    pub const MEMORY_BYTES: usize =
+        text::MEMORY_BYTES + lines::MEMORY_BYTES + diagnostics::MEMORY_BYTES;
     /// With SequenceFile output, a run also holds one line, of at most this length.
     pub const SEQUENCE_LINE_BYTES_MAX: usize = 4 << 20;
 
@@ -153,15 +107,30 @@ impl Pipe {
         value: Writable,
         conf: &BTreeMap<String, String>,
     ) -> Result<Self, PipeError> {
-        Ok(Self { settings: Settings::new(command, conf)?, key, value })
+        let settings = Settings::new(command, conf)?;
+        Ok(Self { settings, key, value, peers: Arc::default() })
     }
 
-    /// Runs one process for one partition. However this ends, the process and its children do too.
+    /// Calls [`run_in`](Self::run_in) with the default directories.
+    pub fn run<W: Write + Send>(
+        &self,
+        groups: &mut Groups,
+        partition: u32,
+        sink: &mut Sink<W>,
+        observe: impl FnMut(Record<'_>),
+        on_event: impl FnMut(PipeEvent<'_>) + Send,
+    ) -> Result<(), ReducerError> {
+        self.run_in(PipeDirs::default(), groups, partition, sink, observe, on_event)
+    }
+
+    /// Runs one process for one partition, in a working directory of its own that has links to all
+    /// that is in the caller's. However this ends, the process, its children and that directory do too.
     ///
     /// A cancel of the reduce kills the process, also one that neither reads nor exits, and the
     /// result is then [`Error::Cancelled`].
-    pub fn run<W: Write + Send>(
+    pub fn run_in<W: Write + Send>(
         &self,
+        dirs: PipeDirs<'_>,
         groups: &mut Groups,
         partition: u32,
         sink: &mut Sink<W>,
@@ -171,10 +140,12 @@ impl Pipe {
         let control = groups.control();
         let is_cancelled = move || control.is_cancelled();
         let (settings, signals) = (&self.settings, &Signals::default());
+        let mut container = None;
         thread::scope(|scope| {
             let _abandon_on_panic = SetOnDrop(&signals.abandoned);
             // Waiting for a record also spares us a process that idles through the shuffle.
             let first = groups.next_record()?;
+            let container = &*container.insert(Container::new(dirs, partition, &self.peers)?);
 
             // Hadoop runs the process even for no input, but drops what it writes and reports.
             let has_input = first.is_some();
@@ -183,17 +154,20 @@ impl Pipe {
                 &settings.output_separator,
                 settings.output_key_fields,
             );
-            let diagnostics = Diagnostics::new(settings, move |event: PipeEvent<'_>| {
-                if has_input || matches!(event, PipeEvent::Log(_)) {
-                    on_event(event);
-                }
-            });
+            let diagnostics =
+                Diagnostics::new(&settings.reporter_prefix, move |event: PipeEvent<'_>| {
+                    if has_input || matches!(event, PipeEvent::Log(_)) {
+                        on_event(event);
+                    }
+                });
+            let mut command = settings.command(partition);
+            container.host(&mut command);
             let (process, pipe) =
-                Process::spawn(settings.command(partition)).map_err(|error| self.system(error))?;
+                Process::spawn(command, &container.guard).map_err(|error| self.system(error))?;
             let reader =
                 thread::Builder::new().name("pipe-reader".into()).spawn_scoped(scope, move || {
                     let _ended = SetOnDrop(&signals.ended);
-                    self.supervise(process, records, diagnostics, signals, is_cancelled)
+                    self.supervise(process, container, records, diagnostics, signals, is_cancelled)
                 });
             let reader = reader.map_err(|error| self.system(error))?;
             let outcome = || reader.join().unwrap_or_else(|panic| resume_unwind(panic));
@@ -247,7 +221,8 @@ impl Pipe {
     /// Returns its last lines of stderr.
     fn supervise(
         &self,
-        mut process: Process,
+        mut process: Process<'_>,
+        container: &Container<'_>,
         mut records: impl LineHandler,
         mut diagnostics: Diagnostics<'_, impl FnMut(PipeEvent<'_>)>,
         signals: &Signals,
@@ -255,6 +230,7 @@ impl Pipe {
     ) -> Result<Vec<String>, ReducerError> {
         let (mut stdout, mut stderr) = (LineReader::default(), LineReader::default());
         let mut settled_at = None;
+        let (mut heard_at, mut has_warned) = (Instant::now(), false);
         let succeeded = loop {
             if signals.abandoned.load(Relaxed) || is_cancelled() {
                 return Err(Error::Cancelled.into());
@@ -269,7 +245,10 @@ impl Pipe {
                 self.read(&mut process.stderr, &mut stderr, &mut diagnostics)?;
             }
             // After a success the output ends only with stdout, which a child may have inherited.
-            let is_done = succeeded.is_some() && process.stdout.is_none();
+            // A child that has only stderr may still be writing a side file.
+            let is_done = succeeded.is_some()
+                && process.stdout.is_none()
+                && (process.stderr.is_none() || !container.has_side_files());
             let has_failed = succeeded == Some(false) && self.settings.is_status_checked;
             if is_done && !has_stderr {
                 break succeeded;
@@ -279,11 +258,28 @@ impl Pipe {
             {
                 break succeeded;
             }
+            if succeeded.is_none() || has_stdout || has_stderr {
+                heard_at = Instant::now();
+            } else if !has_failed {
+                let silence = heard_at.elapsed();
+                if let Some(timeout) = self.settings.timeout.filter(|&limit| silence > limit) {
+                    return Err(PipeError::ChildLingers { program: self.program(), timeout }.into());
+                }
+                if silence > QUIET_WAIT && !std::mem::replace(&mut has_warned, true) {
+                    (diagnostics.on_event)(PipeEvent::Log(
+                        "ringmerge: the reducer has exited; waiting for a child of it that still \
+                         has its stdout or stderr",
+                    ));
+                }
+            }
         };
         let status = process.end().map_err(|error| self.system(error))?;
         let stderr = diagnostics.tail.into();
         if succeeded == Some(false) && self.settings.is_status_checked {
             return Err(PipeError::Failed { program: self.program(), status, stderr }.into());
+        }
+        if let Some(warning) = container.check()? {
+            (diagnostics.on_event)(PipeEvent::Log(&warning));
         }
         Ok(stderr)
     }

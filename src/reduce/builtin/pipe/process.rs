@@ -1,6 +1,6 @@
 //! A child process whose pipes never block for long, and which cannot outlive its handle.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -14,12 +14,15 @@ use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
+use super::guard::Guard;
+
 /// The most that an unprivileged process may ask for by default.
 const PIPE_BYTES: i32 = 1 << 20;
 /// The longest that a thread waits on a pipe before it looks at its flags.
 const PATIENCE_MS: u8 = 50;
 
-pub struct Process {
+pub struct Process<'a> {
+    guard: &'a Guard,
     child: Child,
     is_reaped: bool,
     /// `None` after its end.
@@ -28,11 +31,12 @@ pub struct Process {
     pub stderr: Option<File>,
 }
 
-impl Process {
+impl<'a> Process<'a> {
     /// Starts `command` in a process group of its own, so that its children can be killed too.
-    pub fn spawn(mut command: Command) -> io::Result<(Self, ChildStdin)> {
+    pub fn spawn(mut command: Command, guard: &'a Guard) -> io::Result<(Self, ChildStdin)> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.process_group(0).spawn()?;
+        guard.watch(Some(Pid::from_raw(child.id() as i32)));
         let stdin = child.stdin.take().expect("stdin is piped");
         let stdout = child.stdout.take().expect("stdout is piped");
         let stderr = child.stderr.take().expect("stderr is piped");
@@ -41,6 +45,7 @@ impl Process {
             _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES));
         }
         let process = Self {
+            guard,
             child,
             is_reaped: false,
             stdout: Some(OwnedFd::from(stdout).into()),
@@ -74,9 +79,13 @@ impl Process {
     /// Kills whatever is left of the group, and returns how the process itself ended.
     pub fn end(&mut self) -> io::Result<ExitStatus> {
         if !std::mem::replace(&mut self.is_reaped, true) {
-            _ = killpg(self.pid(), Signal::SIGKILL);
+            // A descendant can lead a group of its own, as `timeout` does. For others this fails.
+            for leader in with_descendants(self.pid()) {
+                _ = killpg(leader, Signal::SIGKILL);
+            }
             // It may have left the group.
             _ = self.child.kill();
+            self.guard.watch(None);
         }
         self.child.wait()
     }
@@ -86,10 +95,23 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for Process<'_> {
     fn drop(&mut self) {
         _ = self.end();
     }
+}
+
+fn with_descendants(root: Pid) -> Vec<Pid> {
+    let mut family = vec![root];
+    let mut visited = 0;
+    while let Some(pid) = family.get(visited) {
+        visited += 1;
+        for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
+            let children = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+            family.extend(children.split_whitespace().flat_map(str::parse).map(Pid::from_raw));
+        }
+    }
+    family
 }
 
 /// The process's stdin. It counts as closed once `ended` is set, whoever may still hold it open.

@@ -5,6 +5,7 @@ use std::env;
 use std::path::{self, PathBuf};
 use std::process::Command;
 use std::str::FromStr;
+use std::time::Duration;
 
 use nix::unistd::{AccessFlags, access};
 
@@ -28,6 +29,8 @@ pub struct Settings {
     pub output_key_fields: usize,
     pub reporter_prefix: String,
     pub is_status_checked: bool,
+    /// How long to wait for a silent child of a reducer that has exited. `None` is for ever.
+    pub timeout: Option<Duration>,
 }
 
 impl Settings {
@@ -46,6 +49,7 @@ impl Settings {
         if output_separator.is_empty() {
             return Err(PipeError::Invalid("stream.reduce.output.field.separator is empty".into()));
         }
+        let timeout_ms = parse(conf, "mapreduce.task.timeout", 600_000i64)?;
         let mut words = split(command).into_iter();
         let program = words
             .next()
@@ -60,12 +64,13 @@ impl Settings {
                 as usize,
             reporter_prefix: text("stream.stderr.reporter.prefix", "reporter:").into(),
             is_status_checked: parse(conf, "stream.non.zero.exit.is.failure", true)?,
+            timeout: (timeout_ms > 0).then(|| Duration::from_millis(timeout_ms as u64)),
         })
     }
 
     pub fn command(&self, partition: u32) -> Command {
         let mut command = Command::new(&self.program);
-        command.args(&self.arguments).env("TMPDIR", env::temp_dir());
+        command.args(&self.arguments);
         command.envs(self.environment.iter().map(|(name, value)| (name, value)));
         for name in ["mapreduce_task_partition", "mapred_task_partition"] {
             command.env(name, partition.to_string());

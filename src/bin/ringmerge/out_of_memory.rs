@@ -1,0 +1,98 @@
+//! Makes a refused allocation, as under `ulimit -v`, a failed run and not an abort.
+//!
+//! The thread that was refused cannot go on, and cannot unwind. It says why and stops, and the
+//! signal thread ends the run as it does for any thread that is stuck.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst};
+use std::time::Duration;
+use std::{ptr, thread};
+
+use crate::stdio;
+
+const MESSAGE: &[u8] =
+    b"ringmerge: cannot allocate memory; raise the limit on address space (ulimit -v), or lower --memory\n";
+/// Address space that is kept for cleaning up. It is never touched.
+const RESERVE: Layout = Layout::new::<[u8; 4 << 20]>();
+
+static RESERVED: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
+static HAS_HAPPENED: AtomicBool = AtomicBool::new(false);
+
+#[global_allocator]
+static ALLOCATOR: Checked = Checked;
+
+/// glibc and the standard library also abort when a new thread is refused its own small needs.
+pub fn catch_aborts() -> io::Result<()> {
+    let on_abort = || {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: the kernel picks the address. The mapping is only a test of whether there is room.
+        let room = unsafe { libc::mmap(ptr::null_mut(), 1 << 20, libc::PROT_NONE, flags, -1, 0) };
+        if room == libc::MAP_FAILED || has_happened() {
+            give_up();
+        }
+        signal_hook::low_level::emulate_default_handler(libc::SIGABRT).unwrap_or(());
+    };
+    // SAFETY: the handler makes only system calls. Freeing the reserve is one, at that size.
+    unsafe { signal_hook::low_level::register(libc::SIGABRT, on_abort) }.map(drop)
+}
+
+/// Call it once SIGTERM is handled.
+pub fn keep_reserve() -> io::Result<()> {
+    // SAFETY: the layout is not empty.
+    let reserve = unsafe { System.alloc(RESERVE) };
+    RESERVED.store(reserve, SeqCst);
+    if reserve.is_null() { Err(io::ErrorKind::OutOfMemory.into()) } else { Ok(()) }
+}
+
+pub fn has_happened() -> bool {
+    HAS_HAPPENED.load(SeqCst)
+}
+
+#[inline]
+fn checked(block: *mut u8) -> *mut u8 {
+    if block.is_null() { give_up() } else { block }
+}
+
+/// Allocates nothing.
+#[cold]
+fn give_up() -> ! {
+    if !HAS_HAPPENED.swap(true, SeqCst) {
+        _ = stdio::stderr().write_all(MESSAGE);
+        let reserve = RESERVED.swap(ptr::null_mut(), SeqCst);
+        if reserve.is_null() {
+            signal_hook::low_level::exit(1);
+        }
+        // SAFETY: `keep_reserve` allocated it with this layout, and the swap took the only pointer.
+        unsafe { System.dealloc(reserve, RESERVE) };
+        _ = signal_hook::low_level::raise(libc::SIGTERM);
+    }
+    // The signal thread may itself be refused, or need a lock that this thread holds.
+    thread::sleep(Duration::from_secs(2));
+    signal_hook::low_level::exit(1)
+}
+
+struct Checked;
+
+// SAFETY: every call goes to the system's allocator unchanged, and none unwinds.
+unsafe impl GlobalAlloc for Checked {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are those that `System` needs.
+        checked(unsafe { System.alloc(layout) })
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as above.
+        checked(unsafe { System.alloc_zeroed(layout) })
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size_bytes: usize) -> *mut u8 {
+        // SAFETY: as above.
+        checked(unsafe { System.realloc(block, layout, size_bytes) })
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(block, layout) }
+    }
+}

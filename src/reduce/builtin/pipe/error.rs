@@ -1,0 +1,97 @@
+//! How a Streaming reducer fails.
+
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+/// Why a Streaming reducer could not start or did not succeed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PipeError {
+    /// The command or a `stream.*` setting cannot be used.
+    #[error("{0}")]
+    Invalid(String),
+    /// The system could not start the process or talk to it.
+    #[error("cannot run the reducer {program}: {error}{}", hint(error))]
+    System {
+        /// The program's path.
+        program: String,
+        /// The system's answer.
+        error: io::Error,
+    },
+    /// It ended with a failure.
+    #[error("the reducer {program} failed ({status}){}", tail(stderr))]
+    Failed {
+        /// The program's path.
+        program: String,
+        /// How it ended.
+        status: ExitStatus,
+        /// The last lines that it logged.
+        stderr: Vec<String>,
+    },
+    /// It left records unread, which fails a Hadoop task too.
+    #[error("the reducer {program} stopped reading before the end of its input{}", tail(stderr))]
+    StoppedReading {
+        /// The program's path.
+        program: String,
+        /// The last lines that it logged.
+        stderr: Vec<String>,
+    },
+    /// A SequenceFile gives a record's length first, so there a line has to fit in memory.
+    #[error(
+        "the reducer wrote a line of more than {} bytes, the limit for SequenceFile output; use text output",
+        super::Pipe::SEQUENCE_LINE_BYTES_MAX
+    )]
+    LineTooLong,
+    /// Its working directory could not be made.
+    #[error("cannot make the reducer's working directory in {}: {error}", dir.display())]
+    Workspace {
+        /// Where it was to be.
+        dir: PathBuf,
+        /// The system's answer.
+        error: io::Error,
+    },
+    /// It wrote side files, and the run has no output directory.
+    #[error(
+        "the reducer wrote files in $mapreduce_task_output_dir; give the run an output directory"
+    )]
+    SideFiles,
+    /// A file of the caller's changed under reducers that ran at once, so they may have mixed their data.
+    #[error(
+        "{} changed while several reducers were using it; if it is a reducer's temporary file, \
+         remove it so that each makes its own, or else run one reducer at a time",
+        .0.display()
+    )]
+    SharedFile(PathBuf),
+    /// It exited, and a child of it neither wrote nor closed its output.
+    #[error(
+        "the reducer {program} has exited, but a child of it kept its output open and was silent \
+         for {timeout:?} (mapreduce.task.timeout); wait for that child, or redirect its output"
+    )]
+    ChildLingers {
+        /// The program's path.
+        program: String,
+        /// How long the run waited.
+        timeout: Duration,
+    },
+}
+
+/// The program was found beforehand, so "not found" is about its interpreter.
+fn hint(error: &io::Error) -> &'static str {
+    match error.raw_os_error() {
+        Some(libc::ENOENT | libc::ENOEXEC) => {
+            "; a script must begin with a #! line that names an installed interpreter, \
+             with no byte-order mark before it and no carriage return after it"
+        }
+        Some(libc::E2BIG) => "; shorten the job's settings with stream.jobconf.truncate.limit",
+        _ => "",
+    }
+}
+
+fn tail(stderr: &[String]) -> String {
+    match stderr {
+        [] => String::new(),
+        lines => format!("; its last lines on stderr:\n  {}", lines.join("\n  ")),
+    }
+}
