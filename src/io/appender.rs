@@ -4,8 +4,8 @@
 //! kernel and then one long wait; direct writes on a ring cost almost no CPU and overlap with the
 //! reducer. A file smaller than one buffer makes no ring.
 //!
-//! Invariant: only full buffers go to the ring, so each direct write is aligned. A write that the
-//! ring does not complete is repeated with a plain call, which gives the real error if there is one.
+//! Invariant: only full buffers are written directly, so each such write is aligned. One that does
+//! not complete is repeated through the page cache, which gives the real error if there is one.
 
 use std::fs::File;
 use std::io;
@@ -40,9 +40,12 @@ pub(crate) struct Appender {
 }
 
 enum Mode {
-    /// A ring will be tried once a buffer is full.
+    /// Direct I/O and a ring will be tried once a buffer is full.
     Untried,
     Ring(Box<Ring<Write>>),
+    /// The ring is refused, as in a default container. One blocking direct write at a time still
+    /// beats the page cache.
+    Direct,
     Plain,
 }
 
@@ -89,7 +92,7 @@ impl Appender {
 
     /// Returns once every byte is on the disk.
     pub fn finish(mut self) -> io::Result<()> {
-        self.leave_ring()?;
+        self.become_plain()?;
         let (file, tail) = (&self.file.file, self.filling.filled());
         if self.length_bytes > 0 {
             file.set_len(self.offset + tail.len() as u64)?;
@@ -100,10 +103,23 @@ impl Appender {
 
     fn write_buffer(&mut self) -> io::Result<()> {
         if let Mode::Untried = self.mode {
-            self.mode = self.try_ring().map_or(Mode::Plain, |ring| Mode::Ring(Box::new(ring)));
+            let file = Arc::get_mut(&mut self.file).expect("nothing is in flight");
+            self.mode = match file.make_direct(BUFFER_BYTES).map(|()| Ring::for_any_thread(BUFFERS))
+            {
+                Ok(Ok(ring)) => Mode::Ring(Box::new(ring)),
+                Ok(Err(_)) => Mode::Direct,
+                Err(_) => Mode::Plain,
+            };
         }
         let (file, offset) = (Arc::clone(&self.file), self.offset);
         self.offset += BUFFER_BYTES as u64;
+        if let Mode::Direct = self.mode {
+            if file.file.write_all_at(self.filling.filled(), offset).is_ok() {
+                self.filling.clear();
+                return Ok(());
+            }
+            self.become_plain()?;
+        }
         let Mode::Ring(ring) = &mut self.mode else {
             file.file.write_all_at(self.filling.filled(), offset)?;
             self.filling.clear();
@@ -132,7 +148,7 @@ impl Appender {
             }
         };
         if result.ok() != Some(BUFFER_BYTES) {
-            self.leave_ring()?;
+            self.become_plain()?;
             self.file.file.write_all_at(write.buffer.filled(), write.offset)?;
         }
         write.buffer.clear();
@@ -140,19 +156,16 @@ impl Appender {
         Ok(())
     }
 
-    fn try_ring(&mut self) -> io::Result<Ring<Write>> {
-        let ring = Ring::for_any_thread(BUFFERS)?;
-        Arc::get_mut(&mut self.file).expect("nothing is in flight").make_direct(BUFFER_BYTES)?;
-        Ok(ring)
-    }
-
     /// Completes what is in flight. All later writes are plain.
-    fn leave_ring(&mut self) -> io::Result<()> {
-        let Mode::Ring(mut ring) = std::mem::replace(&mut self.mode, Mode::Plain) else {
+    fn become_plain(&mut self) -> io::Result<()> {
+        let mut mode = std::mem::replace(&mut self.mode, Mode::Plain);
+        if let Mode::Untried | Mode::Plain = mode {
             return Ok(());
-        };
+        }
         let mut incomplete = Vec::new();
-        while ring.in_flight() > 0 {
+        while let Mode::Ring(ring) = &mut mode
+            && ring.in_flight() > 0
+        {
             ring.submit_and_wait(1)?;
             let completed = ring.pop().filter(|(_, result)| !matches!(result, Ok(BUFFER_BYTES)));
             incomplete.extend(completed.map(|(write, _)| write));

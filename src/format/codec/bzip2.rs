@@ -11,6 +11,8 @@ use super::{Step, allocator};
 /// Always makes one block at level 9. A block holds 899,981 bytes after a first run-length
 /// encoding, which can make five bytes of four.
 pub const ONE_BLOCK_BYTES: usize = 719_000;
+/// Bounds the work that is wasted on finding that a stream is not short.
+const SHORT_BYTES_MAX: usize = 16 << 10;
 
 /// A `bz_stream` at a fixed address, since the library's state points back to it.
 struct Stream {
@@ -44,6 +46,19 @@ impl Stream {
             opaque: ptr::null_mut(),
         });
         Self { raw: NonNull::from(Box::leak(stream)), end }
+    }
+
+    fn for_decoding() -> io::Result<Self> {
+        let stream = Self::new(sys::BZ2_bzDecompressEnd);
+        // SAFETY: the stream is new, and has an allocator.
+        check(unsafe { sys::BZ2_bzDecompressInit(stream.raw.as_ptr(), 0, 0) })?;
+        Ok(stream)
+    }
+
+    /// Only for a stream from [`for_decoding`](Self::for_decoding).
+    fn decode(&mut self, input: &[u8], output: &mut [u8]) -> io::Result<Step> {
+        // SAFETY: the stream was started for decoding, and `step` lends it valid buffers.
+        self.step(input, output, |raw| unsafe { sys::BZ2_bzDecompress(raw) })
     }
 
     /// Lends the buffers to the stream for one `call`.
@@ -89,21 +104,31 @@ fn check(code: c_int) -> io::Result<c_int> {
     }
 }
 
-/// Decodes one stream.
-pub struct Decoder(Stream);
+/// Decodes one stream. `None` until the first step.
+#[derive(Default)]
+pub struct Decoder(Option<Stream>);
 
 impl Decoder {
-    pub fn new() -> io::Result<Self> {
-        let stream = Stream::new(sys::BZ2_bzDecompressEnd);
-        // SAFETY: the stream is new, and has an allocator.
-        check(unsafe { sys::BZ2_bzDecompressInit(stream.raw.as_ptr(), 0, 0) })?;
-        Ok(Self(stream))
-    }
-
     pub fn step(&mut self, input: &[u8], output: &mut [u8]) -> io::Result<Step> {
-        // SAFETY: the stream was started for decoding, and `step` lends it valid buffers.
-        self.0.step(input, output, |raw| unsafe { sys::BZ2_bzDecompress(raw) })
+        let stream = match &mut self.0 {
+            Some(stream) => stream,
+            none => match decode_short(input, output) {
+                Some(whole) => return Ok(whole),
+                None => none.insert(Stream::for_decoding()?),
+            },
+        };
+        stream.decode(input, output)
     }
+}
+
+/// Decodes a stream that ends within one step, with the tables of level 1. Hadoop's header always
+/// says level 9, and clearing those tables takes many times as long as decoding a few records.
+fn decode_short(input: &[u8], output: &mut [u8]) -> Option<Step> {
+    let [b'B', b'Z', b'h', b'2'..=b'9', blocks @ ..] = input else { return None };
+    let mut stream = Stream::for_decoding().ok()?;
+    let header = stream.decode(b"BZh1", output).ok()?;
+    let step = stream.decode(&blocks[..blocks.len().min(SHORT_BYTES_MAX)], output).ok()?;
+    step.is_end.then_some(Step { read_bytes: header.read_bytes + step.read_bytes, ..step })
 }
 
 /// Makes a whole stream with one block, and returns its length.

@@ -155,7 +155,7 @@ impl Library {
         Ok(match codec {
             Codec::Zlib => Self::Zlib(Box::new(flate2::Decompress::new(true))),
             Codec::Gzip => Self::Gzip(Box::new(flate2::bufread::GzDecoder::new(Feed::default()))),
-            Codec::Bzip2 => Self::Bzip2(bzip2::Decoder::new()?),
+            Codec::Bzip2 => Self::Bzip2(bzip2::Decoder::default()),
             #[cfg(feature = "zstd")]
             Codec::Zstd => Self::Zstd(super::zstd::Decoder::new()?),
             _ => unreachable!("Decoder::new admits only the stream codecs of this build"),

@@ -113,7 +113,7 @@ impl OutputDir {
     }
 
     /// With `false`, files are written with plain calls through the page cache. The default is
-    /// io_uring and direct I/O, wherever neither is refused.
+    /// io_uring and direct I/O, each wherever it is not refused.
     pub fn io_uring(mut self, is_allowed: bool) -> Self {
         self.may_use_ring = is_allowed;
         self
