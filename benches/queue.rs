@@ -1,10 +1,14 @@
 //! What a hand-off between stages costs: the bounded lock-free queue beside the standard library's,
 //! and a map output's whole way from a source, through that queue, to the planner.
 
+#[path = "../src/task/queue.rs"]
+#[expect(dead_code, reason = "only sending and receiving are timed")]
+mod queue;
 mod support;
 
 use std::time::{Duration, Instant};
 
+use futures_lite::future::block_on;
 use ringmerge::format::{Codec, MapOutputWriter};
 use ringmerge::{Job, Node, Order, Source};
 
@@ -52,12 +56,12 @@ fn main() {
             5,
             [
                 &mut || {
-                    let (sender, receiver) = async_channel::bounded(CAPACITY);
+                    let (sender, receiver) = queue::bounded(CAPACITY);
                     ns_each(
                         producers,
                         sender,
-                        |sender, item| sender.send_blocking(item).unwrap(),
-                        || receiver.recv_blocking().unwrap(),
+                        |sender, item| block_on(sender.send(item)),
+                        || block_on(receiver.recv()).unwrap(),
                     )
                 },
                 &mut || {

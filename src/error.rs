@@ -71,6 +71,12 @@ pub enum Error {
     #[error("map {map} ({attempt}) from {host}: gave up at try {tries}: {problem}")]
     Fetch { map: u32, attempt: String, host: String, tries: u32, problem: String },
 
+    /// A server has closed a connection of a [one-pass](crate::OnePass) merge, and has no room for another.
+    #[error(
+        "map {map}: {host} has too few connections for a merge in one pass; stage the map outputs"
+    )]
+    ServerFull { map: u32, host: String },
+
     /// The [`Inputs`](crate::Inputs) were dropped before every map had a source.
     #[error("map {map} was never delivered ({missing} missing in all); add or skip every map")]
     MissingMap { map: u32, missing: u32 },

@@ -68,22 +68,27 @@ mod io;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod job;
+mod kernel;
 mod memory;
 mod merge;
 mod node;
+mod plan;
 pub mod reduce;
 pub mod report;
 #[cfg(feature = "net")]
 pub mod serve;
+#[cfg(all(test, feature = "net"))]
+mod simulation;
 mod task;
 
 pub use error::{Damage, Error, Result};
 #[cfg(feature = "net")]
 pub use fetch::shuffle::{FailureKind, FetchFailure, Shuffle};
-pub use fetch::{Lengths, MapWriter};
+pub use fetch::{Lengths, MapWriter, OnePass};
 #[cfg(feature = "net")]
 pub use format::shuffle::HmacAlgorithm;
-pub use merge::{Cursor, Emitter, Merge, MergeError, Merged, Order, Record};
+pub use kernel::{Cursor, Merge, MergeError, Merged, Order};
+pub use merge::{Emitter, Record};
 pub use node::{Inputs, IoMode, Job, Node, NodeBuilder, Source};
 pub use reduce::groups::{Control, Group, Groups};
 pub use report::{Progress, Snapshot};

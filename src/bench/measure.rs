@@ -19,7 +19,7 @@ use super::verdict::{self, Figures};
 use crate::Node;
 use crate::job::digest::Totals;
 use crate::job::interrupt::Interrupt;
-use crate::job::runner::{self, Observer, PartitionReport, Plan, Tuning, run_plan};
+use crate::job::runner::{self, Observer, PartitionReport, Passes, Plan, Tuning, run_plan};
 use crate::job::{parallel, units};
 
 const HUGE_PAGES_PERIOD: Duration = Duration::from_millis(50);
@@ -70,6 +70,8 @@ impl Bench<'_> {
     /// Runs the point once, untimed, and checks its result in full.
     pub fn warm_up(&mut self, mut point: Point) -> Result<Trial<'_>> {
         let tuning = &mut point.tuning;
+        // The benchmark is there to measure the disk too.
+        tuning.one_pass.get_or_insert(Passes::Never);
         tuning.memory.get_or_insert(self.offer.shape.default_memory_bytes);
         let confinement = Confinement { allowed: machine::allowed_cores()? };
         if let Some(cores) = &tuning.cores {

@@ -2,19 +2,21 @@
 
 use std::sync::{Arc, Weak};
 
-use async_channel::Sender;
 use async_lock::OnceCell;
 use futures_lite::FutureExt;
 use futures_lite::future::pending;
 
+use super::Gate;
 #[cfg(feature = "net")]
 use super::shuffle::Session;
 use crate::error::Result;
 use crate::io::Scratch;
 use crate::memory::{Account, Packer, PagePool};
-use crate::merge::{Policy, Rules, Segment};
-use crate::report::{Meter, Wait};
+use crate::merge::{Rules, Segment};
+use crate::plan::Policy;
+use crate::report::{Meter, Staged, Wait};
 use crate::task::Signal;
+use crate::task::queue::Sender;
 
 /// A map that is done.
 pub(crate) struct Arrival {
@@ -23,6 +25,8 @@ pub(crate) struct Arrival {
     pub segment: Option<Segment>,
     /// Hadoop's `partLength` and `rawLength`, or `None` if the map was skipped.
     pub sizes: Option<(u64, u64)>,
+    /// Whether it is read in one pass. `None` if the caller has supplied it.
+    pub route: Option<Result<(), Staged>>,
 }
 
 /// The memory that map outputs arrive in. It exists from a reduce's admission to its last map.
@@ -33,6 +37,7 @@ pub(crate) struct Intake {
     pub scratch: Arc<Scratch>,
     pub transit: PagePool,
     pub packer: Packer,
+    pub gate: Arc<Gate>,
 }
 
 /// A source's link to its reduce. When the last one is dropped, no more maps can come.
@@ -74,6 +79,6 @@ impl Feed {
 
     pub(super) async fn deliver(&self, arrival: Arrival, meter: &Meter) {
         // If the queue is closed, another copy of the map was the last that the reduce needed.
-        let _ = meter.wait(Wait::Output, self.arrivals.send(arrival)).await;
+        meter.wait(Wait::Output, self.arrivals.send(arrival)).await;
     }
 }

@@ -15,6 +15,9 @@ use crate::report::{Meter, Wait};
 
 pub(super) const CHECKSUM_BYTES: u64 = 4;
 
+/// No length that has not been verified counts for more, so that sums of them never overflow.
+pub(super) const LENGTH_BYTES_MAX: u64 = 1 << 44;
+
 /// A compressed output up to this size is kept decoded: that is less than its decoder would take.
 const DECODED_BYTES_MAX: u64 = 64 << 10;
 
@@ -72,7 +75,7 @@ impl Lengths {
         })
     }
 
-    /// Describes a verified body that starts with `head`.
+    /// Describes a body that starts with `head`.
     pub(super) fn arrival(
         self,
         map: u32,
@@ -85,9 +88,10 @@ impl Lengths {
             _ => Layout::Compressed { map, state_bytes: codec.state_bytes(head) },
         };
         // No checksum covers the raw length, and the planner adds these up.
-        let raw_bytes = self.raw_bytes.min(self.stored_bytes.saturating_mul(1 << 16));
+        let raw_bytes =
+            self.raw_bytes.min(self.stored_bytes.saturating_mul(1 << 16)).min(LENGTH_BYTES_MAX);
         let segment = (!pieces.is_empty()).then_some(Segment { layout, pieces, raw_bytes });
-        Arrival { map, segment, sizes: Some((self.stored_bytes, raw_bytes)) }
+        Arrival { map, segment, sizes: Some((self.stored_bytes, raw_bytes)), route: None }
     }
 }
 

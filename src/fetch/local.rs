@@ -1,7 +1,7 @@
 //! Loads map outputs that are on this machine: files, and buffers that the caller hands over.
 //!
-//! A file is read once to verify it. What memory has no room for stays where it is, and is read
-//! again by the merge.
+//! A staged file is read once to verify it. What memory has no room for stays where it is, and is read
+//! again by the merge. A file that is read in one pass is only opened here.
 
 use std::fs::File;
 use std::io;
@@ -16,10 +16,11 @@ use futures_lite::future::yield_now;
 use tracing::Instrument;
 
 use super::landing::{CHECKSUM_BYTES, Lengths};
+use super::one_pass::HEAD_BYTES;
 use super::{Arrival, Feed, Intake, Landing, Refusal};
 use crate::error::{Damage, Error, Result};
-use crate::format::IndexEntry;
 use crate::format::index::IndexFile;
+use crate::format::{Codec, IndexEntry};
 use crate::io::{Disk, DiskFile, FileRange, Piece};
 use crate::report::{Latency, Meter};
 
@@ -37,11 +38,11 @@ pub(crate) enum Local {
     Skipped,
 }
 
-/// The body of a loading task. `open_files` bounds the files that are merged in place, through `disk`.
+/// The body of a loading task. `open_files` bounds the files that are merged in place, through `disks`.
 pub(crate) async fn load_all(
     queue: Receiver<(u32, Local)>,
     feed: Feed,
-    disk: Disk,
+    disks: Arc<[Disk]>,
     open_files: Arc<Semaphore>,
     meter: Meter,
 ) {
@@ -50,7 +51,7 @@ pub(crate) async fn load_all(
             let loader = Loader {
                 map,
                 intake: feed.intake().await,
-                disk: &disk,
+                disk: &disks[map as usize % disks.len()],
                 open_files: &open_files,
                 meter: &meter,
             };
@@ -81,7 +82,7 @@ impl Loader<'_> {
         let map = self.map;
         let (path, entry) = match source {
             Local::Skipped => {
-                return Ok(Arrival { map, segment: None, sizes: None });
+                return Ok(Arrival { map, segment: None, sizes: None, route: None });
             }
             Local::Buffer(bytes, raw_bytes) => {
                 return self
@@ -130,6 +131,33 @@ impl Loader<'_> {
             _ => unreadable(cause),
         })?;
 
+        let Intake { gate, policy, account, rules, .. } = &*self.intake;
+        let mut head = [0; HEAD_BYTES];
+        let considered = gate.consider(body_bytes, false, policy, || account.room());
+        if considered.is_ok() && rules.codec != Codec::None {
+            file.file.read_exact_at(&mut head, entry.offset).map_err(unreadable)?;
+        }
+        let staged = match considered
+            .and_then(|_| gate.admit(0, rules.codec, &head, policy, &account.room()))
+        {
+            Ok(pass) => {
+                pass.place.keep();
+                let range = FileRange::new(
+                    self.map,
+                    file,
+                    entry.offset,
+                    self.disk.clone(),
+                    pass.descriptor,
+                );
+                let pieces = [range.unverified(body_bytes, u32::from_be_bytes(checksum))].into();
+                return Ok(Arrival {
+                    route: Some(Ok(())),
+                    ..lengths.arrival(self.map, rules.codec, &head, pieces)
+                });
+            }
+            Err(staged) => staged,
+        };
+
         let mut landing =
             Landing::sized(Arc::clone(&self.intake), self.map, body_bytes, self.meter).await;
         if let Some(permit) = self.open_files.try_acquire_arc() {
@@ -152,7 +180,7 @@ impl Loader<'_> {
                 yield_now().await;
             }
         }
-        landing.finish(lengths, Some(checksum)).await
+        Ok(Arrival { route: Some(Err(staged)), ..landing.finish(lengths, Some(checksum)).await? })
     }
 
     /// Verifies the caller's buffer, and leaves it to be merged where it is.

@@ -1,11 +1,13 @@
 //! Brings map outputs into a reduce: from shuffle servers, local files and the caller.
 //!
-//! Invariant: a map output reaches the planner only whole and with its checksum verified. What a
-//! failed attempt had received is freed by dropping its [`Landing`].
+//! Invariant: a staged map output reaches the planner only whole and with its checksum verified. What
+//! a failed attempt had received is freed by dropping its [`Landing`]. One that is to be read in
+//! [one pass](OnePass) reaches the planner unread, as an open file or connection.
 
 mod feed;
 mod landing;
 mod local;
+mod one_pass;
 #[cfg(feature = "net")]
 pub(crate) mod shuffle;
 mod writer;
@@ -14,5 +16,7 @@ pub(crate) use feed::{Arrival, Feed, Intake};
 pub use landing::Lengths;
 use landing::{Landing, Refusal};
 pub(crate) use local::{Local, load_all};
+pub(crate) use one_pass::Gate;
+pub use one_pass::OnePass;
 pub use writer::MapWriter;
 pub(crate) use writer::read_from;

@@ -23,6 +23,7 @@ pub(crate) use codec::{Compression, Compressor, Encoder, Joiner, StreamCompresso
 pub use error::{FormatError, quote};
 pub use index::IndexEntry;
 pub use key_fields::KeyFields;
+pub(crate) use key_fields::SortKeys;
 pub use map_output::MapOutputWriter;
 pub use writable::Writable;
 pub(crate) use writable::print_hex;

@@ -81,6 +81,27 @@ impl DiskFile {
         }
     }
 
+    /// Reads as much as the page cache has, and returns how much that is. It never waits for a disk.
+    /// A kernel or a file system that cannot promise that gives nothing.
+    pub fn read_cached(&self, buffer: &mut [u8], offset: u64) -> usize {
+        let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        let (fd, high_offset) = (self.file.as_raw_fd(), 0usize);
+        // SAFETY: the one vector describes `buffer`. The call is made by number since glibc has had it
+        // only from 2.26.
+        let read_bytes = unsafe {
+            libc::syscall(
+                libc::SYS_preadv2,
+                fd,
+                &raw const vector,
+                1usize,
+                offset,
+                high_offset,
+                libc::RWF_NOWAIT,
+            )
+        };
+        read_bytes.try_into().unwrap_or(0)
+    }
+
     /// The length of a transfer that holds `data_bytes` and a page's trailer.
     pub fn sealed_bytes(&self, data_bytes: usize) -> usize {
         (data_bytes + Page::TRAILER_BYTES).next_multiple_of(self.alignment)

@@ -10,6 +10,7 @@ mod reader;
 mod ring;
 mod scratch;
 mod spool;
+mod stream;
 
 pub(crate) use appender::Appender;
 pub(crate) use file::DiskFile;
@@ -20,3 +21,5 @@ pub(crate) use reader::{FileRange, Piece, Reader};
 pub(crate) use ring::Ring;
 pub(crate) use scratch::{Scratch, Unusable};
 pub(crate) use spool::{Keep, Spool};
+#[cfg(feature = "net")]
+pub(crate) use stream::{PageRequests, Stream};

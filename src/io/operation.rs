@@ -32,6 +32,8 @@ pub(super) enum Outcome {
     Written,
     Read(Page),
     Failed(io::Error, Page),
+    /// A connection could not give the page.
+    Broken(Box<Error>),
 }
 
 pub(super) type Reply = oneshot::Receiver<Outcome>;

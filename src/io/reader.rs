@@ -13,8 +13,9 @@ use futures_lite::FutureExt;
 
 use super::operation::{Action, Outcome, Reply, no_reply};
 use super::scratch::Slot;
+use super::stream::Stream;
 use super::{Disk, DiskFile};
-use crate::error::{Error, Result};
+use crate::error::{Damage, Error, Result};
 use crate::memory::{Page, PagePool};
 
 /// A part of a stream. None is empty.
@@ -27,6 +28,9 @@ pub(crate) enum Piece {
     Scratch { first: Slot, page_len: usize, pages: u64 },
     /// Left in a local map output.
     File(Box<FileRange>),
+    /// Still on its server, behind an open connection.
+    #[cfg_attr(not(feature = "net"), expect(dead_code))]
+    Stream(Box<Stream>),
 }
 
 impl Piece {
@@ -35,23 +39,35 @@ impl Piece {
             Self::Page(bytes) | Self::Buffer(bytes) => bytes.len() as u64,
             Self::Scratch { page_len, pages, .. } => *page_len as u64 * pages,
             Self::File(range) => range.len(),
+            Self::Stream(stream) => stream.left_bytes,
         }
     }
 
-    pub fn is_on_disk(&self) -> bool {
-        matches!(self, Self::Scratch { .. } | Self::File(_))
+    pub fn is_in_memory(&self) -> bool {
+        matches!(self, Self::Page(_) | Self::Buffer(_))
+    }
+
+    /// Whether it was staged, and memory had no room for it.
+    pub fn is_spilled(&self) -> bool {
+        match self {
+            Self::Scratch { .. } => true,
+            Self::File(range) => range.is_verified,
+            _ => false,
+        }
     }
 }
 
-/// Bytes of a map output that have been verified once and will be read again.
+/// Bytes of a local map output that the merge will read.
 pub(crate) struct FileRange {
     map: u32,
     file: Arc<DiskFile>,
     disk: Disk,
     start: u64,
     end: u64,
-    /// Of the first reading and of the second, in case the file changes in between.
+    /// What the bytes should have, and what they have had so far.
     checksums: [Hasher; 2],
+    /// Whether they have been read before. They are checked again in case the file has changed.
+    is_verified: bool,
     _descriptor: SemaphoreGuardArc,
 }
 
@@ -71,8 +87,16 @@ impl FileRange {
             start: offset,
             end: offset,
             checksums: Default::default(),
+            is_verified: true,
             _descriptor: descriptor,
         }
+    }
+
+    /// Makes an empty range cover `bytes` that have not been read, and should have `checksum`.
+    pub fn unverified(mut self, bytes: u64, checksum: u32) -> Piece {
+        self.checksums[0] = Hasher::new_with_initial_len(checksum, bytes);
+        (self.end, self.is_verified) = (self.start + bytes, false);
+        Piece::File(Box::new(self))
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -90,15 +114,30 @@ impl FileRange {
         self.end += bytes;
     }
 
-    /// Takes note of the next page of the second reading.
-    fn accept(&mut self, page: &Page) -> io::Result<()> {
+    /// Takes note of the next page. The last is accepted only if all have been right.
+    fn accept(&mut self, page: Page) -> Result<Page> {
         self.checksums[1].update(page.as_ref());
         self.start += page.len() as u64;
-        let [first, second] = self.checksums.clone().map(Hasher::finalize);
-        if self.len() == 0 && first != second {
-            return Err(io::Error::other("the file changed while it was being merged"));
+        let [expected, found] = self.checksums.clone().map(Hasher::finalize);
+        match self.len() > 0 || expected == found {
+            true => Ok(page),
+            false if self.is_verified => {
+                Err(self.error(io::Error::other("the file changed while it was being merged")))
+            }
+            false => Err(Error::Damaged {
+                map: self.map,
+                from: self.file.path.display().to_string(),
+                damage: Damage::Checksum,
+            }),
         }
-        Ok(())
+    }
+
+    /// Reads the next page on this thread, if the page cache has all of it. Its bytes are then in this
+    /// core's cache for their checksum and for whatever follows.
+    fn read_if_cached(&self, mut page: Page) -> Option<Page> {
+        page.set_len(self.len().min(page.capacity() as u64) as usize);
+        let len = page.len();
+        (self.file.read_cached(&mut page.whole()[..len], self.start) == len).then_some(page)
     }
 
     fn error(&self, cause: io::Error) -> Error {
@@ -118,36 +157,51 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    /// Starts reading at once. `pool` must have `depth` pages for this reader if a piece is on disk.
+    /// `pool` must have `depth` pages for this reader unless all pieces are in memory, besides those
+    /// that it has returned before its last call.
     pub fn new(pieces: VecDeque<Piece>, pool: PagePool, depth: usize) -> Self {
-        let mut reader =
-            Self { ahead: (pieces.len(), 0), pieces, reads: VecDeque::new(), pool, depth };
-        reader.read_ahead();
-        reader
+        Self { ahead: (pieces.len(), 0), pieces, reads: VecDeque::new(), pool, depth }
     }
 
-    /// The next block of the stream. The one before must have been dropped.
+    pub fn has_ended(&self) -> bool {
+        self.pieces.is_empty()
+    }
+
+    pub fn is_on_network(&self) -> bool {
+        matches!(self.pieces.front(), Some(Piece::Stream(_)))
+    }
+
+    /// The next bytes of the stream, which are not empty.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>>> {
-        self.read_ahead();
-        let Some(piece) = self.pieces.front_mut() else {
-            return Poll::Ready(Ok(None));
-        };
-        let block = if let Piece::Page(bytes) | Piece::Buffer(bytes) = piece {
-            std::mem::take(bytes)
-        } else {
-            let outcome =
-                ready!(self.reads.front_mut().expect("the front piece is being read").poll(cx));
-            self.reads.pop_front();
-            let page = Self::advance(piece, outcome.map_err(|_| no_reply())?)?;
-            if self.ahead.0 == self.pieces.len() {
-                self.ahead.1 -= 1;
-            }
+        let bytes = if let Some(Piece::File(range)) = self.pieces.front_mut()
+            && self.reads.is_empty()
+            && let Some(page) = range.read_if_cached(lend(&self.pool))
+        {
+            let page = range.accept(page)?;
+            self.ahead = (self.pieces.len() - usize::from(self.pieces[0].len() == 0), 0);
             page.freeze()
+        } else {
+            self.read_ahead();
+            match self.pieces.front_mut() {
+                None => return Poll::Ready(Ok(None)),
+                Some(Piece::Page(bytes) | Piece::Buffer(bytes)) => std::mem::take(bytes),
+                Some(piece) => {
+                    let outcome = ready!(
+                        self.reads.front_mut().expect("the front piece is being read").poll(cx)
+                    );
+                    self.reads.pop_front();
+                    let page = Self::advance(piece, outcome.map_err(|_| no_reply())?)?;
+                    if self.ahead.0 == self.pieces.len() {
+                        self.ahead.1 -= 1;
+                    }
+                    page.freeze()
+                }
+            }
         };
         if self.pieces[0].len() == 0 {
             self.pieces.pop_front();
         }
-        Poll::Ready(Ok(Some(block)))
+        Poll::Ready(Ok(Some(bytes)))
     }
 
     /// Takes the page that has been read off the front of `piece`.
@@ -160,9 +214,12 @@ impl Reader {
                 }
                 Ok(page)
             }
-            (Piece::File(range), Outcome::Read(page)) => {
-                range.accept(&page).map(|()| page).map_err(|cause| range.error(cause))
+            (Piece::File(range), Outcome::Read(page)) => range.accept(page),
+            (Piece::Stream(stream), Outcome::Read(page)) => {
+                stream.left_bytes -= page.len() as u64;
+                Ok(page)
             }
+            (_, Outcome::Broken(error)) => Err(*error),
             (Piece::Scratch { first, .. }, Outcome::Failed(cause, _)) => Err(first.error(cause)),
             (Piece::File(range), Outcome::Failed(cause, _)) => Err(range.error(cause)),
             _ => unreachable!("only pieces on disk are read"),
@@ -172,7 +229,7 @@ impl Reader {
     fn read_ahead(&mut self) {
         while self.reads.len() < self.depth && self.ahead.0 > 0 {
             let (from_back, index) = self.ahead;
-            let new_page = || self.pool.try_page().expect("each reader has its own pages");
+            let new_page = || lend(&self.pool);
             let is_last = match &self.pieces[self.pieces.len() - from_back] {
                 Piece::Page(_) | Piece::Buffer(_) => true,
                 Piece::Scratch { first, page_len, pages } => {
@@ -192,8 +249,17 @@ impl Reader {
                     );
                     is_last
                 }
+                Piece::Stream(stream) => {
+                    let (reply, is_last) = stream.request(index, new_page());
+                    self.reads.push_back(reply);
+                    is_last
+                }
             };
             self.ahead = if is_last { (from_back - 1, 0) } else { (from_back, index + 1) };
         }
     }
+}
+
+fn lend(pool: &PagePool) -> Page {
+    pool.try_page().expect("each reader has its own pages")
 }

@@ -123,11 +123,6 @@ impl Account {
         self.0.budget.state.lock().ledger.room(self.0.index)
     }
 
-    /// How many reduces are running on the node, this one included.
-    pub fn reduces_running(&self) -> usize {
-        self.0.budget.state.lock().ledger.open_slots()
-    }
-
     /// Completes when any reduce has released memory.
     pub fn released(&self) -> EventListener {
         self.0.budget.released.listen()
@@ -252,12 +247,6 @@ impl Drop for Charge {
     fn drop(&mut self) {
         if self.bytes == 0 {
             return;
-        }
-        // glibc keeps freed buffers resident, while the ledger is about to lend their room to pages.
-        #[cfg(all(target_env = "gnu", not(miri)))]
-        if self.heap_bytes >= 4 << 20 {
-            // SAFETY: it takes no pointer and is thread-safe.
-            unsafe { libc::malloc_trim(0) };
         }
         let Slot { budget, index } = &*self.account.0;
         let mut state = budget.state.lock();

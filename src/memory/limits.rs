@@ -1,8 +1,8 @@
 //! Cuts a budget into its fixed parts. Performs no I/O.
 //!
 //! ```text
-//! │ records │ floor │ floor │ ... one for each slot │ pool, lent fairly │
-//!  1/8 or 2/8 ╰─ transit pages, room for one merge, a few data pages
+//! │ records │ outside │ floor │ floor │ ... one for each slot │ pool, lent fairly │
+//!  1/8 or 2/8           ╰─ transit pages, room for one merge, a few data pages
 //! ```
 
 use crate::error::{Error, Result};
@@ -18,6 +18,8 @@ const STREAMS_MIN: usize = 8;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub memory_bytes: u64,
+    /// What is spent outside the ledger: on many threads, and on whatever the caller has reserved.
+    pub outside_bytes: u64,
     /// How many reduces run at once.
     pub slots: usize,
     pub threads: usize,
@@ -41,6 +43,18 @@ impl Limits {
         (memory_bytes / (5 * MIB)).clamp(1, 8) as usize
     }
 
+    /// The threads of each stage that a budget allows, and what they cost. A few fit in what a process
+    /// may take beyond its budget, and the others take at most a twentieth of it.
+    pub fn affordable_threads(memory_bytes: u64, wanted: usize) -> (usize, u64) {
+        const FREE_THREADS: usize = 4;
+        // The stacks, the allocator's arenas and the rings of one thread in each stage.
+        const THREAD_BYTES: u64 = 768 * KIB;
+        let threads =
+            wanted.min(FREE_THREADS + (memory_bytes / (16 * MIB)).saturating_sub(1) as usize);
+        (threads, threads.saturating_sub(FREE_THREADS) as u64 * THREAD_BYTES)
+    }
+
+    #[cfg(test)]
     pub fn new(
         memory_bytes: u64,
         slots: usize,
@@ -48,15 +62,29 @@ impl Limits {
         page_bytes: Option<u64>,
         key_bytes_max: u64,
     ) -> Result<Self> {
+        Self::beside(0, memory_bytes, slots, threads, page_bytes, key_bytes_max)
+    }
+
+    /// The limits of a budget of which `outside_bytes` are spent elsewhere. Those do not lower the
+    /// record limit, so a machine with more cores takes the same records.
+    pub fn beside(
+        outside_bytes: u64,
+        memory_bytes: u64,
+        slots: usize,
+        threads: usize,
+        page_bytes: Option<u64>,
+        key_bytes_max: u64,
+    ) -> Result<Self> {
         let record_bytes_max = (memory_bytes / 8).min(i32::MAX as u64);
-        let slot_bytes = (memory_bytes - record_bytes_max * slots.min(2) as u64) / slots as u64;
+        let shared_bytes = memory_bytes - record_bytes_max * slots.min(2) as u64;
+        let slot_bytes = shared_bytes.saturating_sub(outside_bytes) / slots as u64;
         // Past 256 KiB a page gains little for each I/O, and every cursor on scratch holds two.
         let page_bytes =
             page_bytes.unwrap_or((slot_bytes / 256).next_power_of_two().clamp(64 * KIB, 256 * KIB));
         let transit_pages = (slot_bytes / 16 / page_bytes).clamp(6, 128.max(8 * threads as u64));
 
         // Two runs into one, through a codec's buffers and a combiner's, so that passes always end.
-        let smallest_merge_bytes = 14 * page_bytes + 6 * key_bytes_max + 8 * KIB;
+        let smallest_merge_bytes = 18 * page_bytes + 6 * key_bytes_max + 8 * KIB;
         // An eighth, and more of a small budget, where it decides the fan-in.
         let merge_floor_bytes = (slot_bytes / 8)
             .clamp((slot_bytes / 4).min(14 * MIB), 64 * MIB)
@@ -65,6 +93,7 @@ impl Limits {
 
         let limits = Self {
             memory_bytes,
+            outside_bytes,
             slots,
             threads,
             page_bytes,
@@ -82,9 +111,9 @@ impl Limits {
         Ok(limits)
     }
 
-    /// What the reduces share: everything but the reserves for records.
+    /// What the reduces share: everything but what is spent outside, and the reserves for records.
     pub fn shared_bytes(&self) -> u64 {
-        self.memory_bytes - self.record_bytes_max * self.slots.min(2) as u64
+        self.memory_bytes - self.outside_bytes - self.record_bytes_max * self.slots.min(2) as u64
     }
 
     pub fn work_floor_bytes(&self) -> u64 {
@@ -95,7 +124,14 @@ impl Limits {
         Self::DATA_FLOOR_PAGES * self.page_bytes
     }
 
-    /// How many connections one reduce has open at most, and also how many writers. Each can sit
+    /// How many connections one reduce opens at a time while it finds map outputs to read in one pass.
+    /// With many more, Hadoop's server overflows its listen queue and a connection stalls for a second.
+    #[cfg(feature = "net")]
+    pub fn openings_max(&self) -> usize {
+        (self.transit_pages as usize / 3).min(16).max(self.streams_max())
+    }
+
+    /// How many connections one reduce stages through at most, and also how many writers. Each can sit
     /// on a transit page for long, so a third of those pages is left to circulate.
     pub fn streams_max(&self) -> usize {
         (self.transit_pages as usize / 3).min(STREAMS_MIN.max(2 * self.threads))
@@ -109,9 +145,11 @@ mod tests {
     #[test]
     fn every_budget_from_16_mib_has_room_for_its_default_slots() {
         for memory_bytes in (16..4096).chain([1 << 20]).map(|mib| mib * MIB) {
-            for (slots, threads) in [(1, 1), (Limits::default_slots(memory_bytes), 256)] {
+            for (slots, cores) in [(1, 1), (Limits::default_slots(memory_bytes), 256)] {
+                let (threads, threads_bytes) = Limits::affordable_threads(memory_bytes, cores);
+                let key_bytes = Limits::KEY_BYTES_DEFAULT;
                 let limits =
-                    Limits::new(memory_bytes, slots, threads, None, Limits::KEY_BYTES_DEFAULT)
+                    Limits::beside(threads_bytes, memory_bytes, slots, threads, None, key_bytes)
                         .unwrap();
                 assert!(limits.streams_max() >= 2);
             }

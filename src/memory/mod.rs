@@ -5,11 +5,13 @@
 
 mod arena;
 mod budget;
+mod buffers;
 mod ledger;
 mod limits;
 mod page;
 
 pub(crate) use budget::{Account, Budget, Charge};
+pub(crate) use buffers::{Buffer, Buffers, release};
 pub(crate) use ledger::Room;
 pub(crate) use limits::Limits;
 pub(crate) use page::{Packer, Page, PagePool};

@@ -1,15 +1,15 @@
 //! Runs the caller's combiner over a merge's batches.
 //!
 //! The combiner sees a key's records a batch at a time, behind what it emitted for that key so far.
-//! So a key's values are never collected, and still shrink to one record.
+//! So a key's values are never collected, and still shrink to one record in each chunk of a run.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use super::record::RANK_BYTES;
-use super::{Batches, Order, Record, Rules};
+use super::record::{RANK_BYTES, Record};
 use crate::error::{Error, Result};
 use crate::format::ifile::{self, Parsed};
+use crate::kernel::Order;
 use crate::report::Tally;
 
 type BoxedError = Box<dyn std::error::Error + Send + Sync>;
@@ -42,65 +42,41 @@ impl Emitter<'_> {
     }
 }
 
-pub(super) struct Combining<'a> {
-    combiner: &'a Combiner,
-    rules: &'a Rules,
-    tally: &'a Tally,
-    /// What was emitted for the last key, in the run format, in case that key goes on.
-    carry: Vec<u8>,
-    output: Vec<u8>,
+/// A combiner's state within one chunk of a run.
+#[derive(Clone)]
+pub(super) struct Combining {
+    combiner: Combiner,
+    order: Order,
+    tally: Arc<Tally>,
+    /// Where the last key's records start in the chunk, in case that key goes on.
+    last_key_at: usize,
 }
 
-impl<'a> Combining<'a> {
-    /// The heap that it needs, unless the combiner emits more than it is given.
-    pub fn heap_bytes(rules: &Rules) -> u64 {
-        rules.combiner.as_ref().map_or(0, |_| 4 * rules.limits.page_bytes)
+impl Combining {
+    pub fn new(combiner: Combiner, order: Order, tally: Arc<Tally>) -> Self {
+        Self { combiner, order, tally, last_key_at: 0 }
     }
 
-    pub fn new(rules: &'a Rules, tally: &'a Tally) -> Option<Self> {
-        let combiner = rules.combiner.as_ref()?;
-        Some(Self { combiner, rules, tally, carry: Vec::new(), output: Vec::new() })
-    }
-
-    /// Combines the batch's records from `*next` up to `end`, or fewer if they are large, and returns
-    /// the next bytes of the run. With `flush`, nothing is held back once `end` is reached.
-    pub fn combine(
+    /// Appends what the combiner makes of `records` to `chunk`, which is empty or from the last call.
+    pub fn combine<'a>(
         &mut self,
-        batches: &Batches,
-        next: &mut usize,
-        end: usize,
-        flush: bool,
-    ) -> Result<&[u8]> {
-        let page_bytes = self.rules.limits.page_bytes as usize;
-        let carried = std::mem::take(&mut self.carry);
-        let mut records: Vec<_> = parse_run(&carried).collect();
-        let (carried_records, mut size_bytes) = (records.len(), 0);
-        while *next < end && size_bytes < page_bytes / 2 {
-            let record = batches.record(*next);
-            size_bytes += record.key.len() + record.value.len();
-            records.push(record);
-            *next += 1;
-        }
+        records: impl Iterator<Item = Record<'a>>,
+        chunk: &mut Vec<u8>,
+    ) -> Result<()> {
+        let mut records = records.peekable();
+        let goes_on = records.peek().is_some_and(|first| !first.starts_group);
+        let carried =
+            chunk.split_off(if goes_on { self.last_key_at.min(chunk.len()) } else { chunk.len() });
+        let mut all: Vec<_> = parse_run(&carried).collect();
+        let carried_records = all.len() as u64;
+        records.for_each(|record| all.push(record));
 
-        self.output.clear();
-        let (mut first, mut last_key_at, mut emitted) = (0, 0, 0);
-        for group in records.chunk_by(|_, next| !next.starts_group) {
-            last_key_at = self.output.len();
-            let (order, key) = (&self.rules.order, group[0].key);
-            let mut out = Emitter {
-                order,
-                key,
-                rank: group[0].map,
-                run: &mut self.output,
-                records: 0,
-                stray_key: None,
-            };
-            first += group.len();
-            if first <= carried_records {
-                group.iter().for_each(|record| out.emit(record.key, record.value));
-            } else {
-                (self.combiner)(group, &mut out).map_err(Error::Combiner)?;
-            }
+        let mut emitted = 0;
+        for group in all.chunk_by(|_, next| !next.starts_group) {
+            self.last_key_at = chunk.len();
+            let (order, Record { key, map: rank, .. }) = (&self.order, group[0]);
+            let mut out = Emitter { order, key, rank, run: chunk, records: 0, stray_key: None };
+            (self.combiner)(group, &mut out).map_err(Error::Combiner)?;
             if let Some(stray_key) = out.stray_key {
                 return Err(Error::CombinerOrder { key: stray_key, expected: order.quote(key) });
             }
@@ -108,15 +84,11 @@ impl<'a> Combining<'a> {
         }
         // What was carried was counted as output then, and is not input from a map.
         self.tally.update(|progress| {
-            progress.combine_input_records += (records.len() - carried_records) as u64;
+            progress.combine_input_records += all.len() as u64 - carried_records;
             progress.combine_output_records =
-                progress.combine_output_records + emitted - carried_records as u64;
+                progress.combine_output_records + emitted - carried_records;
         });
-
-        if !(flush && *next == end) && self.output.len() - last_key_at <= page_bytes / 2 {
-            self.carry = self.output.split_off(last_key_at);
-        }
-        Ok(&self.output)
+        Ok(())
     }
 }
 

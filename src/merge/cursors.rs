@@ -1,121 +1,182 @@
-//! The inputs of a merge that reads segments: a few scanned records of each.
+//! Merges the slices of one slab, a batch of entries at a time. Performs no I/O and never waits.
 //!
-//! A head is an index into `scanned`, flattened. So a record's successor is at the next index.
+//! Each cursor has a few scanned records. A *head* is an index into all of those, flattened, so a
+//! record's successor is at the next index.
 
-use std::task::{Context, Poll, ready};
+use std::ops::Range;
+use std::sync::Arc;
 
-use bytes::Bytes;
-
-use super::Rules;
-use super::cursor::{BlockCursor, Shared};
-use super::kernel::{Code, Coder, Contender, EXHAUSTED, Heads, Key};
-use super::lineup::Lineup;
+use super::block::{Block, index_of};
+use super::horizon::{unsorted, wrong_type};
 use super::record::Entry;
-use super::scan::{SCANNED_LEN, Scanned, Scanner};
+use super::scan::{SCANNED_LEN, Scanned, Scanner, Span};
 use crate::error::Result;
+use crate::kernel::{Code, Coder, Contender, EXHAUSTED, Heads, Key, Order, Tree, with_coder};
 
-pub(super) struct Cursors {
+/// The records of one input that are in a slab: some of the slab's blocks, and positions in them.
+pub(super) struct Extent {
+    pub blocks: Range<usize>,
+    pub positions: Range<u64>,
+}
+
+pub(super) struct SlabMerge<'a> {
+    cursors: Cursors<'a>,
+    tree: Tree,
+    winner: Contender,
+}
+
+struct Cursors<'a> {
     scanned: Vec<Scanned>,
-    /// For each input, the code of the entry after the one that is in the tree. These fit the first
+    /// For each cursor, the code of the entry after the one that is in the tree. These fit the first
     /// cache, which `scanned` does not, so no miss lies on the way from one winner to the next.
     upcoming: Vec<Code>,
-    /// What entries refer to: one for each cursor.
-    pub blocks: Vec<Bytes>,
-    cursors: Vec<BlockCursor>,
-    shared: Shared,
+    spans: Vec<Span<'a>>,
+    /// The position at which each cursor ends.
+    ends: Vec<u64>,
+    blocks: &'a [Arc<Block>],
     scanner: Scanner,
+    order: &'a Order,
 }
 
-impl Cursors {
-    /// Entries number the cursors from `first_input` on, which is not zero only in a lane.
-    pub fn new(cursors: Vec<BlockCursor>, first_input: usize, scanner: Scanner) -> Self {
-        let unscanned = |(input, cursor): (u32, &BlockCursor)| {
-            [Entry { rank: cursor.map.unwrap_or(0), input, ..Entry::default() }; SCANNED_LEN]
-        };
-        Self {
-            scanned: (first_input as u32..).zip(&cursors).map(unscanned).collect(),
-            upcoming: vec![EXHAUSTED; cursors.len()],
-            blocks: vec![Bytes::new(); cursors.len()],
-            cursors,
-            shared: Shared::default(),
+impl<'a> SlabMerge<'a> {
+    /// No extent is empty.
+    pub fn new(
+        blocks: &'a [Arc<Block>],
+        extents: &[Extent],
+        scanner: Scanner,
+        order: &'a Order,
+    ) -> Result<Self> {
+        let mut cursors = Cursors {
+            scanned: vec![Scanned::default(); extents.len()],
+            upcoming: vec![EXHAUSTED; extents.len()],
+            spans: vec![Span::default(); extents.len()],
+            ends: extents.iter().map(|extent| extent.positions.end).collect(),
+            blocks,
             scanner,
-        }
+            order,
+        };
+        let (tree, winner) = with_coder!(order, |coder| {
+            let open = |(cursor, Extent { blocks: own, positions }): (usize, &Extent)| {
+                let block = own.start + index_of(&blocks[own.clone()], positions.start);
+                cursors.enter(cursor, block, positions.start, None, coder)
+            };
+            let firsts = extents.iter().enumerate().map(open).collect::<Result<Vec<_>>>()?;
+            Tree::new(&firsts, coder, &cursors)
+        });
+        Ok(Self { cursors, tree, winner })
     }
 
-    /// The records that have been read from disk, and those that were out of order.
-    pub fn spilled_and_violations(&self) -> (u64, u64) {
-        let on_disk = self.cursors.iter().filter(|cursor| cursor.on_disk);
-        (on_disk.map(|cursor| cursor.records).sum(), self.shared.order_violations)
+    /// Puts the next entries in `batch`, and returns how many those are. Zero is the end.
+    pub fn fill(&mut self, batch: &mut [Entry]) -> Result<usize> {
+        with_coder!(self.cursors.order, |coder| coder.run(
+            #[inline(always)]
+            |coder| self.fill_with(batch, coder)
+        ))
     }
 
+    /// The merge's inner loop.
     #[inline(always)]
-    fn first_scanned(&mut self, input: usize) -> Contender {
-        let [first, second, ..] = &self.scanned[input];
-        self.upcoming[input] = second.code;
-        Contender { code: first.code, head: input * SCANNED_LEN }
+    fn fill_with(&mut self, batch: &mut [Entry], coder: &impl Coder) -> Result<usize> {
+        let Self { cursors, tree, .. } = self;
+        let (mut winner, mut filled) = (self.winner, 0);
+        while winner.code != EXHAUSTED
+            && let Some(slot) = batch.get_mut(filled)
+        {
+            let rising = match cursors.take(winner.head, slot, coder) {
+                Some(rising) => rising,
+                None => cursors.seek(winner.head / SCANNED_LEN, slot, coder)?,
+            };
+            slot.code = winner.code;
+            // The same key from the same map wins again, and changes no code in the tree.
+            winner = if rising.code == Code::from(slot.rank) {
+                rising
+            } else {
+                tree.replay(winner.head / SCANNED_LEN, rising, coder, cursors)
+            };
+            filled += 1;
+        }
+        self.winner = winner;
+        Ok(filled)
     }
 }
 
-impl Lineup for Cursors {
-    const HEADS: usize = SCANNED_LEN;
-
-    fn inputs(&self) -> usize {
-        self.cursors.len()
-    }
-
+impl Cursors<'_> {
+    /// Copies the entry at `head` to `slot`, and returns its successor unless that takes a seek.
     #[inline(always)]
     fn take(&mut self, head: usize, slot: &mut Entry, coder: &impl Coder) -> Option<Contender> {
-        let (input, index) = (head / SCANNED_LEN, head % SCANNED_LEN);
-        let (entries, upcoming) = (&mut self.scanned[input], &mut self.upcoming[input]);
+        let (cursor, index) = (head / SCANNED_LEN, head % SCANNED_LEN);
+        let (entries, upcoming) = (&mut self.scanned[cursor], &mut self.upcoming[cursor]);
         slot.clone_from(&entries[index]);
         if *upcoming != EXHAUSTED {
             let code = std::mem::replace(upcoming, entries[(index + 2) % SCANNED_LEN].code);
             return Some(Contender { code, head: head + 1 });
         }
-        let BlockCursor { map, records, .. } = &mut self.cursors[input];
-        let block = &self.blocks[input];
-        let found = self.scanner.scan(block, map.is_none(), entries, index, records, coder);
-        (found > 0).then(|| self.first_scanned(input))
+        (self.scanner.scan(&self.spans[cursor], entries, index, coder) > 0).then(|| {
+            *upcoming = entries[1].code;
+            Contender { code: entries[0].code, head: cursor * SCANNED_LEN }
+        })
     }
 
-    fn poll_seek(
+    /// Finds what the scan has stopped at after `last`: the cursor's end, its next block, or a bad key.
+    #[cold]
+    #[inline(never)]
+    fn seek(&mut self, cursor: usize, last: &Entry, coder: &impl Coder) -> Result<Contender> {
+        let (last, block) = (last.last_repeat(), &self.blocks[last.block as usize]);
+        let position = block.start + u64::from(last.end);
+        if position == self.ends[cursor] {
+            return Ok(Contender::EXHAUSTED);
+        }
+        let next_block = last.block as usize + usize::from(position == block.end());
+        self.enter(cursor, next_block, position, Some(&last), coder)
+    }
+
+    /// Puts a cursor on the record at `position`, which follows `last` if the cursor has had a record.
+    fn enter(
         &mut self,
-        cx: &mut Context<'_>,
-        head: usize,
+        cursor: usize,
+        block_index: usize,
+        position: u64,
+        last: Option<&Entry>,
         coder: &impl Coder,
-        rules: &Rules,
-    ) -> Poll<Result<Contender>> {
-        let input = head / SCANNED_LEN;
-        let (cursor, entries) = (&mut self.cursors[input], &mut self.scanned[input]);
-        let (block, last) = (&mut self.blocks[input], entries[head % SCANNED_LEN].last_repeat());
-        let found = ready!(cursor.poll_seek(cx, block, &last, coder, rules, &mut self.shared))?;
-        let Some(entry) = found else { return Poll::Ready(Ok(Contender::EXHAUSTED)) };
-        (entries[0], entries[1].code) = (entry, EXHAUSTED);
-        Poll::Ready(Ok(self.first_scanned(input)))
-    }
-
-    fn value_bytes_left(&self, head: usize) -> usize {
-        self.cursors[head / SCANNED_LEN].value_bytes_left
-    }
-
-    fn poll_value_piece(
-        &mut self,
-        cx: &mut Context<'_>,
-        head: usize,
-    ) -> Poll<Result<Option<Bytes>>> {
-        let map = self.rank(head);
-        self.cursors[head / SCANNED_LEN].poll_value_piece(cx, map, &mut self.shared)
-    }
-
-    fn read_bytes(&self) -> u64 {
-        self.shared.read_bytes
+    ) -> Result<Contender> {
+        let block = &self.blocks[block_index];
+        let record = block.record_at((position - block.start) as usize);
+        let key = Key::new(&block.bytes[record.key_at..], record.key.len());
+        let prefix_bytes = coder.prefix_bytes(key).ok_or_else(|| wrong_type(record, self.order))?;
+        let key = key.skip(prefix_bytes);
+        let code = match last {
+            None => coder.lead(key).first_code(),
+            Some(last) => {
+                let bytes = &self.blocks[last.block as usize].bytes;
+                let previous = last.sort_key(bytes);
+                let code =
+                    coder
+                        .lead(key)
+                        .code_after(coder.lead(previous), record.rank, coder, || [previous, key]);
+                code.ok_or_else(|| unsorted(last.record(bytes).key, record, self.order))?
+            }
+        };
+        self.scanned[cursor][0] = Entry {
+            code,
+            sort_at: (record.key_at + prefix_bytes) as u32,
+            value_at: (record.key_at + record.key.len()) as u32,
+            end: record.end as u32,
+            rank: record.rank,
+            block: block_index as u32,
+            lengths_bytes: record.header_bytes as u8,
+            prefix_bytes: prefix_bytes as u8,
+            ..Entry::default()
+        };
+        let end = (self.ends[cursor].min(block.end()) - block.start) as usize;
+        self.spans[cursor] = Span { bytes: &block.bytes, end, is_run: block.map.is_none() };
+        Ok(Contender { code, head: cursor * SCANNED_LEN })
     }
 }
 
-impl Heads for Cursors {
+impl Heads for Cursors<'_> {
     #[inline(always)]
     fn key(&self, head: usize) -> Key<'_> {
-        self.scanned.as_flattened()[head].sort_key(&self.blocks[head / SCANNED_LEN])
+        self.scanned.as_flattened()[head].sort_key(self.spans[head / SCANNED_LEN].bytes)
     }
 
     #[inline(always)]

@@ -1,32 +1,42 @@
-//! Merging: the kernel, the cursors that feed it, the plan, and the merges that the plan calls for.
+//! Merges inputs by key range, on every core.
 //!
-//! A record's way through: a [`Segment`] gives `blocks`, a `cursor` and its `scan` find records, the
-//! `kernel` picks the next one, and [`Batches`] hands them on: to a reducer, through a `lane` to
-//! a merge on another thread, or as a `run` to a later merge.
+//! ```text
+//!  any core, one input at a time       one thread     any core, one slab at a time     in order
+//!  segment ─► decode ─► split ─► BLOCKS ─► CUT ─► SLABS ─► tree ─► worker ─────────────► consumer
+//! ```
+//!
+//! Each input's `source` task makes `block`s of whole records, inside the merge's `window`. The `cut`
+//! picks a *horizon*: a record up to which every input is loaded. All records between two horizons
+//! are a `slab`, which one task merges and hands to a worker. The `pipeline` gives the workers'
+//! results to the consumer in the order of the slabs.
 
-mod batches;
-mod blocks;
+mod block;
 mod combine;
-mod cursor;
 mod cursors;
-mod kernel;
-mod lane;
-mod lineup;
-mod order;
-mod planner;
+mod cut;
+mod decode;
+mod horizon;
+mod inlet;
+mod pipeline;
 mod record;
+mod rekey;
+mod rules;
 mod run;
 mod scan;
 mod segment;
-mod standalone;
+mod slab;
+mod source;
+mod split;
 mod tasks;
+mod window;
+mod worker;
 
-pub(crate) use batches::Batches;
 pub(crate) use combine::Combiner;
 pub use combine::Emitter;
-pub use order::Order;
-pub(crate) use planner::{FinalPlan, Kind, Plan, Planner, Policy, SegmentId, Step};
+pub(crate) use pipeline::{Opened, Pipeline};
+pub(crate) use record::REPEATS_MAX;
 pub use record::Record;
-pub(crate) use segment::{Layout, Rules, Segment};
-pub use standalone::{Cursor, Merge, MergeError, Merged};
+pub(crate) use rules::{Grouping, Rules};
+pub(crate) use segment::{Layout, Segment};
 pub(crate) use tasks::Merger;
+pub(crate) use worker::{Batch, Chunks, Collect, LongRecord, Part, Records, Worker};

@@ -1,6 +1,6 @@
 //! A record, as callers see it and as the merge refers to it.
 
-use super::kernel::{Code, Key, starts_key};
+use crate::kernel::{Code, Key, starts_key};
 
 /// A key and a value, lent until the next call on whatever gave them.
 ///
@@ -21,7 +21,26 @@ pub struct Record<'a> {
 /// In a run, each record and the end marker start with a map's number, little-endian.
 pub(super) const RANK_BYTES: usize = 4;
 
-/// Where a record is in its cursor's block, and how it compares with the one before.
+/// A rank and two over-long VInts.
+pub(super) const HEADER_BYTES_MAX: usize = RANK_BYTES + 18;
+
+/// A [rekeyed](super::rekey) record's value starts with this many bytes, little-endian: twice the
+/// length of its own key, plus one if that key is irregular.
+pub(super) const OWN_KEY_HEADER_BYTES: usize = 4;
+
+/// Splits a rekeyed record's value into its own key, its own value, and whether that key is irregular.
+#[inline(always)]
+pub(super) fn split_rekeyed(value: &[u8]) -> (&[u8], &[u8], bool) {
+    let (header, rest) = value.split_first_chunk().expect("a rekeyed value has its header");
+    let header = u32::from_le_bytes(*header) as usize;
+    let (key, value) = rest.split_at(header / 2);
+    (key, value, header % 2 == 1)
+}
+
+/// More [repeats](Entry) would save little, and make a batch long enough to delay a cancel.
+pub(crate) const REPEATS_MAX: u8 = 31;
+
+/// Where a record is in its block, and how it compares with the one before.
 ///
 /// ```text
 /// │ rank, in a run │ lengths │ prefix │ the rest of the key │ value │
@@ -29,18 +48,18 @@ pub(super) const RANK_BYTES: usize = 4;
 /// ```
 ///
 /// In the final merge, the records that follow it and differ from it only in their values' bytes are
-/// its *repeats*. They pass through the tree and the lanes with it, at no cost.
+/// its *repeats*. They pass through the tree with it, at no cost.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(32))]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub code: Code,
     pub sort_at: u32,
     pub value_at: u32,
     pub end: u32,
     /// The map that the record came from.
     pub rank: u32,
-    /// The cursor whose block it is in.
-    pub input: u32,
+    /// Which of its slab's blocks it is in.
+    pub block: u32,
     pub lengths_bytes: u8,
     pub prefix_bytes: u8,
     pub repeats: u8,
@@ -49,9 +68,6 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    /// More would save little, and make a batch long enough to delay a cancel.
-    pub const REPEATS_MAX: u8 = 31;
-
     /// The entry of the repeat that is `count` records further on.
     #[inline(always)]
     pub fn skip(&self, count: u8) -> Self {
@@ -82,10 +98,11 @@ impl Entry {
     }
 
     #[inline(always)]
-    pub fn sort_key<'a>(&self, block: &'a [u8]) -> Key<'a> {
+    pub(super) fn sort_key<'a>(&self, block: &'a [u8]) -> Key<'a> {
         Key::new(&block[self.sort_at as usize..], (self.value_at - self.sort_at) as usize)
     }
 
+    /// The record as it is stored.
     #[inline(always)]
     pub fn record<'a>(&self, block: &'a [u8]) -> Record<'a> {
         let (before, value) = block[..self.end as usize].split_at(self.value_at as usize);

@@ -1,118 +1,195 @@
 //! Writes a merge's records as a run: the format that another merge reads.
 //!
 //! A run is IFile records, each behind the number of its map, so that equal keys keep their map
-//! order through any number of passes.
+//! order through any number of passes. A compressed run is that in Hadoop's LZ4 blocks.
 
 use std::future::poll_fn;
 
-use futures_lite::future::yield_now;
-
-use super::Batches;
 use super::combine::Combining;
+use super::pipeline::Opened;
 use super::record::{Entry, RANK_BYTES};
-use crate::error::Result;
+use super::worker::{Chunks, Part, Records, Worker};
+use crate::error::{Error, Result};
 use crate::format::ifile;
 use crate::io::Spool;
-use crate::memory::Page;
+use crate::memory::{Buffer, Page};
 use crate::report::{Meter, Wait};
 
-/// A task gives its thread back this often, which is also when it notices a cancel.
-const BATCHES_PER_TURN: u32 = 64;
+/// A record is copied with this many bytes, if it is no longer. The next record covers the excess.
+const COPY_BYTES: usize = 128;
 
-/// Drains `batches` into `spool`, through `combining` if there is one. Returns the run's length.
+/// Drains `merge` into `spool`. Returns the run's length without compression, and as it is stored.
 pub(super) async fn write_run(
-    mut batches: Batches,
-    mut combining: Option<Combining<'_>>,
+    merge: Opened,
+    combining: Option<Combining>,
+    compresses: bool,
     spool: &mut Spool,
     meter: &Meter,
-) -> Result<u64> {
-    let mut out = RunWriter { page: None, spool, written_bytes: 0 };
-    for turn in (1..=BATCHES_PER_TURN).cycle() {
-        let len = meter.wait(Wait::Disk, poll_fn(|cx| batches.poll_next(cx))).await?;
-        let has_long_value = batches.value_bytes_left() > 0;
-        let mut next = 0;
-        if let Some(combining) = &mut combining {
-            // A long value is never put together here: it passes the combiner by.
-            let end = len - usize::from(has_long_value);
-            loop {
-                out.write(combining.combine(
-                    &batches,
-                    &mut next,
-                    end,
-                    len == 0 || has_long_value,
-                )?)
-                .await?;
-                if next == end {
-                    break;
+) -> Result<[u64; 2]> {
+    if compresses {
+        tracing::trace!(reason = "a run is compressed");
+    }
+    let encoder = RunEncoder { chunks: merge.chunks(), open: None, combining, compresses };
+    let mut out = RunWriter { encoder: encoder.clone(), spool, page: None, lengths: [0; 2] };
+    let mut pipeline = merge.start(encoder);
+    while let Some(part) = meter.wait(Wait::Input, poll_fn(|cx| pipeline.poll_next(cx))).await? {
+        match part {
+            Part::Chunk(chunk) => out.write_chunk(chunk).await?,
+            // Large records pass the combiner by.
+            Part::Records(batch) => {
+                let records = batch.records();
+                for entry in records.entries {
+                    out.write_record(entry, records.block_of(entry)).await?;
+                }
+            }
+            Part::Long(mut record) => {
+                out.write_record(&record.entry, &record.head).await?;
+                while let Some(piece) = meter
+                    .wait(Wait::Input, poll_fn(|cx| pipeline.poll_piece(&mut record, cx)))
+                    .await
+                {
+                    out.write(piece.as_ref()).await?;
                 }
             }
         }
-        while next < len {
-            next += out
-                .page
-                .as_mut()
-                .map_or(0, |page| copy_records(&batches, &batches.entries()[next..], page));
-            if let Some(entry) = batches.entries().get(next) {
-                out.write(&entry.rank.to_le_bytes()).await?;
-                out.write(&batches.block_of(entry)[entry.start()..entry.end as usize]).await?;
-                next += 1;
-            }
-        }
-        while has_long_value
-            && let Some(piece) =
-                meter.wait(Wait::Disk, poll_fn(|cx| batches.poll_value_piece(cx))).await?
-        {
-            out.write(&piece).await?;
-        }
-        if len == 0 {
-            break;
-        }
-        if turn == BATCHES_PER_TURN || has_long_value {
-            yield_now().await;
-        }
     }
-    out.write(&[0; RANK_BYTES]).await?;
-    out.write(&ifile::END).await?;
+    out.write(&[&[0; RANK_BYTES][..], &ifile::END].concat()).await?;
     out.flush()?;
-    Ok(out.written_bytes)
+    Ok(out.lengths)
 }
 
-/// Copies records for as long as they fit, and returns how many did.
-#[inline(never)]
-fn copy_records(batches: &Batches, entries: &[Entry], page: &mut Page) -> usize {
-    let mut spare = page.spare();
-    let mut copied = 0;
-    for entry in entries {
-        let (from, bytes) =
-            (&batches.block_of(entry)[entry.start()..], entry.end as usize - entry.start());
-        if spare.len() < RANK_BYTES + bytes {
-            break;
+/// Some bytes of a run, as they are stored.
+struct RunChunk {
+    bytes: Buffer<u8>,
+    plain_bytes: usize,
+}
+
+/// Makes a slab's records into chunks of a run.
+struct RunEncoder {
+    chunks: Chunks<u8>,
+    open: Option<Buffer<u8>>,
+    combining: Option<Combining>,
+    compresses: bool,
+}
+
+impl Clone for RunEncoder {
+    fn clone(&self) -> Self {
+        Self { chunks: self.chunks.clone(), open: None, combining: self.combining.clone(), ..*self }
+    }
+}
+
+impl RunEncoder {
+    /// The most plain bytes whose LZ4 block is sure to fit a chunk.
+    fn plain_bytes_max(&self) -> usize {
+        if self.compresses { self.chunks.len * 7 / 8 - 32 } else { self.chunks.len }
+    }
+
+    fn compress(&self, plain: &[u8]) -> RunChunk {
+        let mut bytes = self.chunks.take();
+        for block in plain.chunks(self.plain_bytes_max()) {
+            let start = bytes.len();
+            bytes.resize(start + 8 + lz4_flex::block::get_maximum_output_size(block.len()), 0);
+            let (lengths, out) = bytes[start..].split_at_mut(8);
+            let len = lz4_flex::block::compress_into(block, out)
+                .expect("there is room for the worst case");
+            lengths.copy_from_slice(
+                [block.len(), len].map(|len| (len as u32).to_be_bytes()).as_flattened(),
+            );
+            bytes.truncate(start + 8 + len);
         }
+        RunChunk { bytes, plain_bytes: plain.len() }
+    }
+}
+
+impl Worker for RunEncoder {
+    type Chunk = RunChunk;
+    type Error = Error;
+
+    fn repeats_max(&self) -> u8 {
+        0
+    }
+
+    fn take(&mut self, records: Records<'_>) -> Result<usize> {
+        let len_max = self.plain_bytes_max();
+        let chunk = self.open.get_or_insert_with(|| self.chunks.take());
+        let mut len = chunk.len();
+        let fits = |entry: &&Entry| {
+            let end = len + RANK_BYTES + entry.end as usize - entry.start();
+            (end <= len_max).then(|| len = end).is_some()
+        };
+        let entries = &records.entries[..records.entries.iter().take_while(fits).count()];
+        match &mut self.combining {
+            Some(combining) if !entries.is_empty() => {
+                combining.combine((0..entries.len()).map(|index| records.first(index).0), chunk)?;
+            }
+            _ => copy_records(Records { entries, ..records }, chunk, len),
+        }
+        Ok(entries.len())
+    }
+
+    fn flush(&mut self) -> Option<Part<RunChunk>> {
+        let bytes = self.open.take_if(|chunk| !chunk.is_empty())?;
+        let plain_bytes = bytes.len();
+        Some(Part::Chunk(if self.compresses {
+            self.compress(&bytes)
+        } else {
+            RunChunk { bytes, plain_bytes }
+        }))
+    }
+}
+
+/// Appends records that make the chunk `len` long.
+#[inline(never)]
+fn copy_records(records: Records<'_>, chunk: &mut Vec<u8>, len: usize) {
+    let start = chunk.len();
+    chunk.resize(len, 0);
+    let mut spare = &mut chunk[start..];
+    for entry in records.entries {
+        let (from, bytes) =
+            (&records.block_of(entry)[entry.start()..], entry.end as usize - entry.start());
         let (tag, to) = spare.split_at_mut(RANK_BYTES);
         tag.copy_from_slice(&entry.rank.to_le_bytes());
-        // A copy of a fixed size needs no call and hardly a branch. The next record covers the excess.
-        match (from.first_chunk::<128>(), to.first_chunk_mut::<128>()) {
+        // A copy of a fixed size needs no call and hardly a branch.
+        match (from.first_chunk::<COPY_BYTES>(), to.first_chunk_mut::<COPY_BYTES>()) {
             (Some(from), Some(to)) if bytes <= 32 => to[..32].copy_from_slice(&from[..32]),
-            (Some(from), Some(to)) if bytes <= 128 => *to = *from,
+            (Some(from), Some(to)) if bytes <= COPY_BYTES => *to = *from,
             _ => to[..bytes].copy_from_slice(&from[..bytes]),
         }
         spare = &mut to[bytes..];
-        copied += 1;
     }
-    let spare_bytes = spare.len();
-    page.set_len(page.capacity() - spare_bytes);
-    copied
 }
 
+/// Packs chunks into full pages, so that a run is a few long pieces on scratch.
 struct RunWriter<'a> {
+    encoder: RunEncoder,
     spool: &'a mut Spool,
     page: Option<Page>,
-    /// In the pages that have been put.
-    written_bytes: u64,
+    /// Without compression, and as stored.
+    lengths: [u64; 2],
 }
 
 impl RunWriter<'_> {
-    async fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+    async fn write_record(&mut self, entry: &Entry, block: &[u8]) -> Result<()> {
+        self.write(&entry.rank.to_le_bytes()).await?;
+        self.write(&block[entry.start()..entry.end as usize]).await
+    }
+
+    async fn write(&mut self, plain: &[u8]) -> Result<()> {
+        if !self.encoder.compresses {
+            return self.store(plain, plain.len()).await;
+        }
+        for block in plain.chunks(self.encoder.plain_bytes_max()) {
+            self.write_chunk(self.encoder.compress(block)).await?;
+        }
+        Ok(())
+    }
+
+    async fn write_chunk(&mut self, chunk: RunChunk) -> Result<()> {
+        self.store(&chunk.bytes, chunk.plain_bytes).await
+    }
+
+    async fn store(&mut self, mut bytes: &[u8], plain_bytes: usize) -> Result<()> {
+        self.lengths = [self.lengths[0] + plain_bytes as u64, self.lengths[1] + bytes.len() as u64];
         loop {
             if let Some(page) = &mut self.page {
                 page.fill_from(&mut bytes);
@@ -126,10 +203,6 @@ impl RunWriter<'_> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        let Some(page) = self.page.take() else {
-            return Ok(());
-        };
-        self.written_bytes += page.len() as u64;
-        self.spool.put(page, None)
+        self.page.take().map_or(Ok(()), |page| self.spool.put(page, None))
     }
 }

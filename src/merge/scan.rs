@@ -1,11 +1,11 @@
 //! Parses, checks and codes the next few records of a block, in one tight loop.
 //!
 //! Doing this ahead keeps it off the tree's critical path. The scan simply stops at anything
-//! unusual (the block's end, the end marker, a bad record) and leaves that to the cursor.
+//! unusual (the block's end, a bad key) and leaves that to the cursor.
 
-use super::kernel::{Code, Coder, EXHAUSTED, Key, Vectors, prefetch};
+use super::block::header;
 use super::record::{Entry, RANK_BYTES};
-use crate::format::ifile::{self, Header, Parsed};
+use crate::kernel::{Code, Coder, EXHAUSTED, Key, Vectors, prefetch};
 
 /// One input's scanned records. The entry after the last has the code [`EXHAUSTED`].
 pub(super) type Scanned = [Entry; SCANNED_LEN];
@@ -18,57 +18,62 @@ const AHEAD_BYTES: usize = 128 * SCANNED_LEN;
 /// What holds for every scan of one merge.
 #[derive(Clone, Copy)]
 pub(super) struct Scanner {
-    pub key_bytes_max: usize,
     /// Zero if the merge's reader needs an entry for each record.
     pub repeats_max: u8,
 }
 
+/// The part of a block that a cursor is in.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Span<'a> {
+    /// The whole block, since wide loads run on past a key.
+    pub bytes: &'a [u8],
+    /// Where the slab's records end in it.
+    pub end: usize,
+    pub is_run: bool,
+}
+
 impl Scanner {
     /// Replaces `entries` with the good records that follow `entries[last]`, and returns how many
-    /// entries they make. If none, `entries[0]` is left as it was. Counts them in `records`.
+    /// entries they make. If none, `entries[0]` is left as it was.
     #[inline(always)]
     pub fn scan(
         &self,
-        block: &[u8],
-        is_run: bool,
+        span: &Span<'_>,
         entries: &mut Scanned,
         last: usize,
-        records: &mut u64,
         coder: &impl Coder,
     ) -> usize {
-        let found = match is_run {
+        let found = match span.is_run {
             true => coder.run(
                 #[inline(always)]
-                |coder| self.scan_tagged::<RANK_BYTES>(block, entries, last, records, coder),
+                |coder| self.scan_tagged::<RANK_BYTES>(span, entries, last, coder),
             ),
             false => coder.run(
                 #[inline(always)]
-                |coder| self.scan_tagged::<0>(block, entries, last, records, coder),
+                |coder| self.scan_tagged::<0>(span, entries, last, coder),
             ),
         };
         if found > 0 {
             entries[found].code = EXHAUSTED;
         }
-        *records += found as u64;
         found
     }
 
     #[inline(always)]
     fn scan_tagged<const TAG_BYTES: usize>(
         &self,
-        block: &[u8],
+        span: &Span<'_>,
         entries: &mut Scanned,
         last: usize,
-        all_repeats: &mut u64,
         coder: &impl Coder,
     ) -> usize {
-        let last = entries[last % SCANNED_LEN].last_repeat();
+        let (block, last) = (span.bytes, entries[last % SCANNED_LEN].last_repeat());
         let mut previous = last.sort_key(block);
         let mut previous_lead = coder.lead(previous);
         let (mut found, mut start) = (0, last.end as usize);
-        while found < SCANNED_LEN - 1 {
+        while found < SCANNED_LEN - 1 && start < span.end {
             let Some(rest) = block.get(start..) else { break };
-            let Some((tag, header)) = self.header::<TAG_BYTES>(rest) else { break };
+            let Some((tag, header)) = header::<TAG_BYTES>(rest) else { break };
             let key_at = TAG_BYTES + header.header_bytes;
             let value_at = key_at + header.key_bytes;
             let stride = value_at + header.value_bytes;
@@ -88,10 +93,9 @@ impl Scanner {
             };
             if code == Code::from(rank)
                 && let [.., first] = &mut entries[..found]
-                && let repeats @ 1.. = self.fold::<TAG_BYTES>(block, first, coder.vectors())
+                && let repeats @ 1.. = self.fold::<TAG_BYTES>(span, first, coder.vectors())
             {
                 start += usize::from(repeats) * stride;
-                *all_repeats += u64::from(repeats);
                 continue;
             }
             entries[found] = Entry {
@@ -100,7 +104,7 @@ impl Scanner {
                 value_at: (start + value_at) as u32,
                 end: (start + stride) as u32,
                 rank,
-                input: last.input,
+                block: last.block,
                 lengths_bytes: header.header_bytes as u8,
                 prefix_bytes: prefix_bytes as u8,
                 repeats: 0,
@@ -116,11 +120,11 @@ impl Scanner {
     #[inline(always)]
     fn fold<const TAG_BYTES: usize>(
         &self,
-        block: &[u8],
+        span: &Span<'_>,
         entry: &mut Entry,
         vectors: Vectors,
     ) -> u8 {
-        let start = entry.start() - TAG_BYTES;
+        let (block, start) = (span.bytes, entry.start() - TAG_BYTES);
         let (head_bytes, stride) = (entry.value_at as usize - start, entry.end as usize - start);
         let (0, Ok(stride_bytes), Some(head)) =
             (entry.repeats, stride.try_into(), block[start..].first_chunk())
@@ -128,7 +132,9 @@ impl Scanner {
             return 0;
         };
         let (mut repeats, mut rest) = (0, &block[start + stride..]);
+        let beyond_bytes = block.len() - span.end;
         while repeats < self.repeats_max
+            && rest.len() > beyond_bytes
             && let (Some(next), Some(after)) = (rest.first_chunk(), rest.get(stride..))
             && vectors.equal_bytes(head, next).trailing_ones() as usize >= head_bytes
         {
@@ -137,27 +143,5 @@ impl Scanner {
         }
         (entry.repeats, entry.stride_bytes) = (repeats, stride_bytes);
         repeats
-    }
-
-    /// The rank, in a run, and the header of a good record.
-    #[inline(always)]
-    fn header<const TAG_BYTES: usize>(&self, record: &[u8]) -> Option<(Option<u32>, Header)> {
-        let (tag, record) = record.split_at_checked(TAG_BYTES)?;
-        let header = match *record.first_chunk()? {
-            [key, value] if key | value < 0x80 => {
-                Header { key_bytes: key.into(), value_bytes: value.into(), header_bytes: 2 }
-            }
-            _ => self.long_header(record)?,
-        };
-        Some((tag.try_into().map(u32::from_le_bytes).ok(), header))
-    }
-
-    /// One with a length of 128 or more.
-    #[cold]
-    fn long_header(&self, record: &[u8]) -> Option<Header> {
-        match ifile::parse_header(record) {
-            Ok(Parsed::Record(header)) if header.key_bytes <= self.key_bytes_max => Some(header),
-            _ => None,
-        }
     }
 }

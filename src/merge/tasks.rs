@@ -1,25 +1,28 @@
 //! Carries out the planner's plans, each as a task that owns its segments and its memory.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::sync::Arc;
 
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
-use super::batches::Inputs;
-use super::blocks::Blocks;
 use super::combine::Combining;
-use super::cursor::BlockCursor;
-use super::cursors::Cursors;
-use super::lane::{Lanes, Window, lane};
-use super::record::Entry;
+use super::cut::Frontier;
+use super::decode::Plain;
+use super::inlet::Inlet;
+use super::pipeline::{Executor, Opened};
+use super::rekey::Rekeyer;
 use super::run::write_run;
-use super::scan::Scanner;
-use super::{Batches, FinalPlan, Kind, Layout, Plan, Rules, Segment};
-use crate::error::{Error, Result};
-use crate::format::Decoder;
+use super::slab::Shared;
+use super::source::Source;
+use super::split::Splitter;
+use super::window::{Claim, Window};
+use super::{Layout, Rules, Segment};
+use crate::error::Result;
 use crate::io::{Keep, Piece, Reader, Scratch, Spool};
 use crate::memory::{Account, Charge, PagePool};
-use crate::report::{Merges, Meter, Tally};
+use crate::plan::{Kind, Plan, Width};
+use crate::report::{Merges, Tally};
 use crate::task::{Signal, Stage};
 
 /// What the merges of one reduce share.
@@ -29,168 +32,140 @@ pub(crate) struct Merger {
     pub account: Account,
     pub scratch: Arc<Scratch>,
     pub tally: Arc<Tally>,
-}
-
-/// How a merge reads its segments.
-#[derive(Clone, Copy, Default)]
-struct Reading {
-    /// For each segment on disk.
-    read_pages: u64,
-    /// For them all: those that a lane has done with and the iterator not yet.
-    lent_pages: u64,
-    repeats_max: u8,
-    /// How many cursors the lanes before this one have.
-    first_input: usize,
+    pub signal: Arc<Signal>,
 }
 
 impl Merger {
-    /// Turns `segments` into one. All of `charge` is free again by the time that this returns.
+    /// Turns `segments` into one, on the threads of `stage`.
     pub async fn run(
         &self,
         plan: &Plan,
         mut segments: Vec<Segment>,
         mut charge: Charge,
-        meter: &Meter,
+        stage: &Stage,
     ) -> Result<Segment> {
-        let pool = PagePool::new(charge.split(plan.write_pages, 0));
-        let spool =
-            |keep, bytes| Spool::new(pool, Arc::clone(&self.scratch), meter.clone(), keep, bytes);
-        if plan.kind == Kind::Evict {
-            let segment = segments.pop().expect("an eviction has one input");
+        let (pool, meter) = (PagePool::new(charge.split(plan.write_pages, 0)), &stage.meter);
+        let input_bytes = segments.iter().map(|segment| segment.raw_bytes).sum::<u64>();
+        let keep = match plan.kind {
+            Kind::MemoryToMemory | Kind::Stage => Keep::WhileRoom(self.account.clone()),
+            _ => Keep::Nothing,
+        };
+        let spool = |bytes| Spool::new(pool, Arc::clone(&self.scratch), meter.clone(), keep, bytes);
+        if let Kind::Evict | Kind::Stage = plan.kind {
+            let segment = segments.pop().expect("the plan has one input");
+            if plan.kind == Kind::Stage {
+                let span = tracing::info_span!("stage", reason = plan.reason, bytes = input_bytes);
+                return self.stage(segment, spool(input_bytes), charge).instrument(span).await;
+            }
             let span = tracing::info_span!("spill", reason = plan.reason, bytes = plan.freed_bytes);
-            return evict(segment, plan.freed_bytes, spool(Keep::Nothing, plan.freed_bytes))
+            return evict(segment, plan.freed_bytes, spool(plan.freed_bytes))
                 .instrument(span)
                 .await;
         }
 
-        let input_bytes = segments.iter().map(|segment| segment.raw_bytes).sum::<u64>();
         let span = tracing::info_span!("merge", kind = ?plan.kind, reason = plan.reason, inputs = segments.len(), bytes = input_bytes);
-        let keep = if plan.kind == Kind::MemoryToMemory {
-            Keep::WhileRoom(self.account.clone())
-        } else {
-            Keep::Nothing
-        };
-        let mut spool = spool(keep, input_bytes);
+        let mut spool = spool(input_bytes);
+        let combining = self.rules.combiner.clone().map(|combiner| {
+            Combining::new(combiner, self.rules.order.clone(), Arc::clone(&self.tally))
+        });
         let merge = async {
-            let batches = self.open(
-                segments,
-                Reading { read_pages: plan.read_pages, ..Reading::default() },
-                &mut charge,
-            )?;
-            let raw_bytes =
-                write_run(batches, Combining::new(&self.rules, &self.tally), &mut spool, meter)
-                    .await?;
-            Ok(Segment { layout: Layout::Run, pieces: spool.finish().await?, raw_bytes })
+            let merge = self.open(segments, plan.width, charge, stage, None, Span::current())?;
+            let lengths = write_run(merge, combining, plan.compresses, &mut spool, meter).await?;
+            Result::Ok((lengths, spool.finish().await?))
         };
-        let run = merge.instrument(span).await?;
+        let ([raw_bytes, stored_bytes], pieces) = merge.instrument(span).await?;
 
         let count = |merges: &mut Merges| match plan.kind {
             Kind::DiskToDisk => {
                 merges.disk_to_disk += 1;
-                merges.disk_to_disk_bytes += run.raw_bytes;
+                merges.disk_to_disk_bytes += stored_bytes;
             }
-            _ if run.is_on_disk() => merges.memory_to_disk += 1,
-            _ => merges.memory_to_memory += 1,
+            _ if pieces.iter().all(Piece::is_in_memory) => merges.memory_to_memory += 1,
+            _ => merges.memory_to_disk += 1,
         };
         self.tally.update(|progress| count(&mut progress.merges));
         count(&mut meter.metrics().merges.lock());
-        Ok(run)
+        Ok(Segment { layout: Layout::Run { is_compressed: plan.compresses }, pieces, raw_bytes })
     }
 
-    /// Starts the lanes of the final merge on `stage`, and returns the merge that the iterator reads.
-    pub fn start_final(
+    /// Opens the final merge, whose tasks run on `stage`.
+    pub fn open_final(
         &self,
-        plan: &FinalPlan,
-        mut lanes: Vec<Vec<Segment>>,
-        mut charge: Charge,
-        has_grouping: bool,
+        segments: Vec<Segment>,
+        width: Width,
+        charge: Charge,
         stage: &Stage,
-        signal: &Arc<Signal>,
-    ) -> Result<Batches> {
-        let reading = Reading {
-            read_pages: plan.read_pages,
-            lent_pages: plan.lane_pages,
-            // A grouping is asked about every two neighbours, even equal ones.
-            repeats_max: if has_grouping { 0 } else { Entry::REPEATS_MAX },
-            first_input: 0,
-        };
-        if let [segments] = &mut lanes[..] {
-            let inputs = self.cursors(std::mem::take(segments), reading, &mut charge)?;
-            return Ok(self.batches(inputs, charge));
-        }
-        let (mut readers, mut cursors) = (Vec::new(), 0);
-        for segments in lanes {
-            let span = tracing::info_span!(
-                "merge",
-                kind = "Final",
-                reason = "every map is in",
-                inputs = segments.len()
-            );
-            let (writer, reader) = lane(Window::new(&self.rules), cursors);
-            readers.push(reader);
-            let reading = Reading { first_input: cursors, ..reading };
-            cursors += segments.len();
-            let batches = self.open(segments, reading, &mut charge)?;
-            let (signal, meter) = (Arc::clone(signal), stage.meter.clone());
-            stage.spawn(async move {
-                signal.guard(meter.task(writer.drain(batches, &meter)).instrument(span)).await;
-            });
-        }
-        Ok(self.batches(Inputs::Lanes(Lanes::new(readers, cursors)), charge))
+    ) -> Result<Opened> {
+        let span = tracing::info_span!(
+            "merge",
+            kind = "Final",
+            reason = "every map is in",
+            inputs = segments.len()
+        );
+        self.open(segments, width, charge, stage, Some(Arc::clone(&self.tally)), span)
     }
 
-    /// Opens a merge, and takes what it needs out of `charge`.
+    /// Starts a source for each segment. `tally` counts the merge's records.
     fn open(
         &self,
         segments: Vec<Segment>,
-        reading: Reading,
-        charge: &mut Charge,
-    ) -> Result<Batches> {
-        let cursors_bytes: u64 =
-            segments.iter().map(|segment| segment.shape(&self.rules).cursor_heap_bytes).sum();
-        let inputs = self.cursors(segments, reading, charge)?;
-        Ok(self.batches(inputs, charge.split(0, self.rules.merge_heap_bytes() + cursors_bytes)))
-    }
-
-    fn batches(&self, inputs: Inputs, heap: Charge) -> Batches {
-        Batches::new(inputs, Arc::clone(&self.rules), Arc::clone(&self.tally), heap)
-    }
-
-    /// Takes the pages that they read into out of `charge`.
-    fn cursors(
-        &self,
-        segments: Vec<Segment>,
-        reading: Reading,
-        charge: &mut Charge,
-    ) -> Result<Inputs> {
-        let Reading { read_pages, lent_pages, repeats_max, first_input } = reading;
-        let readers = segments.iter().filter(|segment| segment.is_on_disk()).count() as u64;
-        let pool = PagePool::new(charge.split(readers * read_pages + lent_pages, 0));
-        let cursor = |segment: Segment| {
-            let on_disk = segment.is_on_disk();
-            let reader = Reader::new(segment.pieces, pool.clone(), read_pages as usize);
-            let (blocks, map) = match segment.layout {
-                Layout::Run => (Blocks::Plain(reader), None),
-                Layout::Plain { map } => (Blocks::Plain(reader), Some(map)),
-                Layout::Compressed { map, state_bytes } => {
-                    let decoder =
-                        Decoder::new(self.rules.codec, self.rules.codec_buffer_bytes, state_bytes)
-                            .map_err(|error| Error::Malformed {
-                                map,
-                                problem: error.to_string(),
-                            })?;
-                    (Blocks::decoded(map, reader, decoder), Some(map))
-                }
-            };
-            Ok(BlockCursor::new(blocks, map, on_disk))
+        width: Width,
+        mut charge: Charge,
+        stage: &Stage,
+        tally: Option<Arc<Tally>>,
+        span: Span,
+    ) -> Result<Opened> {
+        let Self { rules, signal, .. } = self;
+        let pool = PagePool::new(charge.split(charge.pages(), 0));
+        let window = Window::new(&width, self.account.clone(), charge);
+        let raw_bytes = segments.iter().map(|segment| segment.raw_bytes).sum();
+        let inlets: Vec<_> =
+            segments.iter().map(|segment| (Arc::<Inlet>::default(), segment.raw_bytes)).collect();
+        let frontier = Frontier::new(inlets.clone(), width.first_slab_bytes(), Arc::clone(rules));
+        let mut executor = match width.is_inline {
+            true => Executor::Inline(Default::default()),
+            false => Executor::Stage(stage.clone()),
         };
-        let key_bytes_max = self.rules.limits.key_bytes_max as usize;
-        let cursors = segments.into_iter().map(cursor).collect::<Result<_>>()?;
-        Ok(Inputs::Cursors(Cursors::new(
-            cursors,
-            first_input,
-            Scanner { key_bytes_max, repeats_max },
-        )))
+        for (segment, (inlet, _)) in segments.into_iter().zip(inlets) {
+            let (reading, map) = (segment.reading(rules), segment.layout.map());
+            let is_spilled = segment.pieces.iter().any(Piece::is_spilled);
+            let reader =
+                Reader::new(segment.pieces, pool.clone(), 1 + width.read_ahead_pages as usize);
+            let (window, meter) = (Arc::clone(&window), stage.meter.clone());
+            let claim = Claim::new(Arc::clone(&window));
+            let plain =
+                Plain::new(reader, segment.layout, rules, window, Arc::clone(signal), meter)?;
+            let rekeyer = map.zip(rules.key_fields.clone()).map(|(map, fields)| {
+                Box::new(Rekeyer::new(map, fields, reading, segment.raw_bytes, Arc::clone(rules)))
+            });
+            let splitter = Splitter::new(plain, map, reading, segment.raw_bytes, Arc::clone(rules));
+            let tally = Arc::clone(&self.tally);
+            executor
+                .spawn(signal, Source { splitter, rekeyer, claim, inlet, is_spilled, tally }.run());
+        }
+        let shared = Arc::new(Shared {
+            rules: Arc::clone(rules),
+            signal: Arc::clone(signal),
+            meter: stage.meter.clone(),
+            tally,
+            _window: window,
+        });
+        Ok(Opened { frontier, executor, shared, width, raw_bytes, span })
+    }
+
+    /// Reads a one-pass input to its end, which frees its connection. `charge` pays for one page.
+    async fn stage(&self, segment: Segment, mut spool: Spool, charge: Charge) -> Result<Segment> {
+        let mut reader = Reader::new(segment.pieces, PagePool::new(charge), 1);
+        // The checksum counts too.
+        let mut stored_bytes = size_of::<u32>() as u64;
+        while let Some(bytes) = poll_fn(|cx| reader.poll_next(cx)).await? {
+            let mut page = spool.page().await?;
+            page.fill_from(&mut &bytes[..]);
+            spool.put(page, None)?;
+            stored_bytes += bytes.len() as u64;
+        }
+        self.tally.update(|progress| progress.routes.restage(stored_bytes));
+        Ok(Segment { pieces: spool.finish().await?, ..segment })
     }
 }
 

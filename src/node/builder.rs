@@ -36,6 +36,7 @@ pub enum IoMode {
 #[must_use]
 pub struct NodeBuilder {
     memory_bytes: Option<u64>,
+    reserved_bytes: u64,
     scratch_dirs: Vec<PathBuf>,
     scratch_limit_bytes: Option<u64>,
     concurrent_reduces: Option<usize>,
@@ -55,6 +56,13 @@ impl NodeBuilder {
     /// The default is [`default_memory`](Self::default_memory).
     pub fn memory(mut self, bytes: u64) -> Self {
         self.memory_bytes = Some(bytes);
+        self
+    }
+
+    /// Sets aside a part of the memory for the caller's own buffers. The record limit stays as it is.
+    #[cfg(feature = "cli")]
+    pub(crate) fn reserve(mut self, bytes: u64) -> Self {
+        self.reserved_bytes = bytes;
         self
     }
 
@@ -95,6 +103,7 @@ impl NodeBuilder {
 
     /// The threads of each stage that can use several. They sleep when their stage has no work.
     /// The default is the number of [`cores`](Self::cores), or of those that the process may use.
+    /// Threads cost memory, so a stage has at most three more than the memory has 16 MiB.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
         self
@@ -170,7 +179,8 @@ impl NodeBuilder {
             (0..files.len().max(1)).map(|_| Disk::new(&metrics)).unzip();
         let volumes = files.into_iter().zip(disks.clone()).collect();
         let scratch = Scratch::new(volumes, unusable, limits.page_bytes, self.scratch_limit_bytes);
-        let (engine, queues) = Engine::new(limits, scratch, disks, metrics)?;
+        let (engine, queues) =
+            Engine::new(limits, scratch, disks, machine::descriptors(), metrics)?;
 
         // The node exists before its threads, so that a failure to start one stops the others.
         let threads = Threads::new(self.cores, self.on_thread_start);
@@ -206,7 +216,20 @@ impl NodeBuilder {
             self.page_bytes.is_none_or(is_page_size),
             "the page size must be a power of two from 4 KiB to 16 MiB",
         )?;
-        Limits::new(memory_bytes, slots, threads, self.page_bytes, key_bytes_max)
+        let (threads, threads_bytes) = Limits::affordable_threads(memory_bytes, threads);
+        let limits = |threads, threads_bytes| {
+            let outside_bytes = self.reserved_bytes + threads_bytes;
+            Limits::beside(
+                outside_bytes,
+                memory_bytes,
+                slots,
+                threads,
+                self.page_bytes,
+                key_bytes_max,
+            )
+        };
+        // Settings that need nearly all of the memory get it, however many cores there are.
+        limits(threads, threads_bytes).or_else(|_| limits(threads.min(2), 0))
     }
 
     fn backend(&self, fallbacks: &mut Vec<String>) -> Result<Backend> {

@@ -6,31 +6,36 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use async_channel::{Receiver, Sender};
 use async_lock::OnceCell;
 use futures_channel::oneshot;
 use futures_lite::FutureExt;
 use futures_lite::future::{pending, yield_now};
 
-use super::engine::Stages;
 use crate::error::{Error, Result};
-use crate::fetch::{Arrival, Intake};
+use crate::fetch::{Arrival, Gate, Intake};
 use crate::io::Scratch;
 use crate::memory::{Account, Charge, Packer, PagePool};
-use crate::merge::{
-    FinalPlan, Kind, Layout, Merger, Plan, Planner, Policy, Rules, Segment, SegmentId, Step,
-};
-use crate::reduce::{FinalMerge, Grouping};
+use crate::merge::{Merger, Rules, Segment};
+use crate::plan::{FinalPlan, Kind, Plan, Planner, Policy, SegmentId, Step};
+use crate::reduce::FinalMerge;
 use crate::report::{Phase, Tally};
-use crate::task::Signal;
+use crate::task::queue::{self, Receiver, Sender};
+use crate::task::{Signal, Stage};
+
+/// The stages that merges run on.
+#[derive(Clone)]
+pub(super) struct Stages {
+    pub memory: Stage,
+    pub disk: Stage,
+    pub last: Stage,
+}
 
 /// A reduce that waits for its turn.
 pub(super) struct Queued {
     pub admission: oneshot::Receiver<Account>,
     pub rules: Arc<Rules>,
     pub policy: Policy,
-    pub grouping: Option<Grouping>,
-    pub arrivals: Receiver<Arrival>,
+    pub gate: Arc<Gate>,
     pub intake: Arc<OnceCell<Weak<Intake>>>,
     pub scratch: Arc<Scratch>,
     pub stages: Stages,
@@ -39,29 +44,17 @@ pub(super) struct Queued {
 }
 
 impl Queued {
-    pub async fn run(self, output: oneshot::Sender<FinalMerge>) {
+    pub async fn run(self, arrivals: Receiver<Arrival>, output: oneshot::Sender<FinalMerge>) {
         // The queue closes only after a failure has been signalled, so that a writer which finds it
         // closed can tell a failed reduce from one that has all of its maps.
-        let (signal, arrivals) = (Arc::clone(&self.signal), self.arrivals.clone());
-        if let Some(merge) = signal.guard(self.admit()).await {
+        let signal = Arc::clone(&self.signal);
+        if let Some(merge) = signal.guard(self.admit(&arrivals)).await {
             let _ = output.send(merge);
         }
-        close(&arrivals);
     }
 
-    async fn admit(self) -> Result<FinalMerge> {
-        let Self {
-            admission,
-            rules,
-            policy,
-            grouping,
-            arrivals,
-            scratch,
-            stages,
-            signal,
-            tally,
-            ..
-        } = self;
+    async fn admit(self, arrivals: &Receiver<Arrival>) -> Result<FinalMerge> {
+        let Self { admission, rules, policy, gate, scratch, stages, signal, tally, .. } = self;
         let account = admission.await.map_err(|_| Error::Cancelled)?;
         let transit = PagePool::new(
             account
@@ -73,6 +66,7 @@ impl Queued {
             account: account.clone(),
             scratch: Arc::clone(&scratch),
             tally,
+            signal,
         };
         let intake = Arc::new(Intake {
             rules,
@@ -81,6 +75,7 @@ impl Queued {
             scratch,
             transit,
             packer: Packer::default(),
+            gate: Arc::clone(&gate),
         });
         self.intake.set(Arc::downgrade(&intake)).await.expect("a reduce is admitted once");
         merger.tally.update(|progress| progress.phase = Phase::Fetching);
@@ -91,37 +86,32 @@ impl Queued {
             is_done: vec![false; policy.maps as usize],
             maps_left: policy.maps,
             intake: Some(intake),
+            gate: Some(gate),
             arrivals,
             // There is room for every merge that can be running, so posting a result never waits.
-            finished: async_channel::bounded(2 * policy.threads),
+            finished: queue::bounded(2 * policy.threads),
             merger,
             stages,
-            signal,
         };
         let (plan, charge) = driver.merge_down().await?;
-        driver.start_final(&plan, charge, grouping)
+        driver.start_final(&plan, charge)
     }
-}
-
-/// What is left in a closed queue lives as long as any sender, and would keep the reduce's slot.
-fn close(arrivals: &Receiver<Arrival>) {
-    arrivals.close();
-    while arrivals.try_recv().is_ok() {}
 }
 
 type Finished = (Plan, Segment);
 
-struct Driver {
+struct Driver<'a> {
     planner: Planner,
     segments: HashMap<SegmentId, Segment>,
     is_done: Vec<bool>,
     maps_left: u32,
     intake: Option<Arc<Intake>>,
-    arrivals: Receiver<Arrival>,
+    /// `None` once a server has turned out to be full.
+    gate: Option<Arc<Gate>>,
+    arrivals: &'a Receiver<Arrival>,
     finished: (Sender<Finished>, Receiver<Finished>),
     merger: Merger,
     stages: Stages,
-    signal: Arc<Signal>,
 }
 
 enum Event {
@@ -129,43 +119,56 @@ enum Event {
     NoMoreSources,
     Finished(Finished),
     BudgetChanged,
+    ServerIsFull,
 }
 
-impl Driver {
+impl Driver<'_> {
     /// Takes in every map and merges until one merge can read what is left.
     async fn merge_down(&mut self) -> Result<(FinalPlan, Charge)> {
         let account = self.merger.account.clone();
+        let mut is_short = false;
         for turn in (0..64).cycle() {
             if self.maps_left == 0 && self.intake.take().is_some() {
-                close(&self.arrivals);
+                self.arrivals.close();
                 self.merger.tally.update(|progress| progress.phase = Phase::Merging);
             }
-            let budget_changed = account.refused().or(account.released());
-            let lanes = account.limits().threads / account.reduces_running();
+            // Pages are freed all the time. Only a reduce that lacks some wakes for that.
+            let refused = account.refused();
+            let released = is_short.then(|| account.released());
+            let room = account.room();
+            let was_short =
+                std::mem::replace(&mut is_short, self.planner.is_short_of_memory(&room));
             // A charge fails only if another reduce has just taken the room, and then we plan again.
-            match self.planner.poll_step(&account.room(), lanes) {
+            match self.planner.poll_step(&room) {
                 Step::Run(plan) => {
-                    if let Some(charge) = account.try_work(plan.pages, plan.heap_bytes) {
+                    if let Some(charge) = account.try_work(plan.total.pages, plan.total.heap_bytes)
+                    {
                         self.start(plan, charge);
                     }
                 }
                 Step::Final(plan) => {
-                    if let Some(charge) = account.try_work(plan.pages, plan.heap_bytes) {
+                    let total = plan.width.total;
+                    if let Some(charge) = account.try_work(total.pages, total.heap_bytes) {
                         return Ok((plan, charge));
                     }
                 }
                 Step::TooLarge { segment, size_bytes } => {
-                    let Layout::Compressed { map, .. } = self.segments[&segment].layout else {
-                        unreachable!("runs fit the floor")
-                    };
+                    let map = self.segments[&segment].layout.map().expect("runs fit the floor");
                     return Err(Error::CodecTooLarge {
                         map,
                         size_bytes,
                         limit_bytes: account.room().work_ever,
                     });
                 }
+                Step::Wait if is_short && !was_short => {}
                 Step::Wait => {
-                    let event = self.next_event(budget_changed).await;
+                    let released = async {
+                        match released {
+                            Some(released) => released.await,
+                            None => pending().await,
+                        }
+                    };
+                    let event = self.next_event(refused.or(released)).await;
                     self.handle(event)?;
                 }
             }
@@ -189,7 +192,12 @@ impl Driver {
             budget_changed.await;
             Event::BudgetChanged
         };
-        finished.or(arrived).or(budget_changed).await
+        let server_is_full = async {
+            let Some(gate) = &self.gate else { return pending().await };
+            gate.server_is_full().await;
+            Event::ServerIsFull
+        };
+        server_is_full.or(finished).or(arrived).or(budget_changed).await
     }
 
     fn handle(&mut self, event: Event) -> Result<()> {
@@ -203,12 +211,16 @@ impl Driver {
                 let map = self.is_done.iter().position(|done| !done).expect("a map is left") as u32;
                 return Err(Error::MissingMap { map, missing: self.maps_left });
             }
+            Event::ServerIsFull => {
+                self.gate = None;
+                self.planner.handle_full_server();
+            }
             Event::BudgetChanged => {}
         }
         Ok(())
     }
 
-    fn accept(&mut self, Arrival { map, segment, sizes }: Arrival) {
+    fn accept(&mut self, Arrival { map, segment, sizes, route }: Arrival) {
         if std::mem::replace(&mut self.is_done[map as usize], true) {
             return;
         }
@@ -217,8 +229,10 @@ impl Driver {
             .planner
             .handle_map(segment.as_ref().map(|segment| segment.shape(&self.merger.rules)));
         self.segments.extend(id.zip(segment));
+        let (stored_bytes, raw_bytes) = sizes.unwrap_or_default();
+        self.planner.handle_lengths(stored_bytes, raw_bytes);
         self.merger.tally.update(|progress| {
-            let (stored_bytes, raw_bytes) = sizes.unwrap_or_default();
+            route.into_iter().for_each(|route| progress.routes.count(route, stored_bytes));
             progress.maps_done += 1;
             progress.maps_skipped += u32::from(sizes.is_none());
             progress.stored_bytes += stored_bytes;
@@ -231,43 +245,24 @@ impl Driver {
         let segments = self.take(&plan.inputs);
         let stage =
             if plan.kind == Kind::DiskToDisk { &self.stages.disk } else { &self.stages.memory };
-        let (merger, signal, finished, meter) = (
-            self.merger.clone(),
-            Arc::clone(&self.signal),
-            self.finished.0.clone(),
-            stage.meter.clone(),
-        );
+        let (merger, finished, own_stage) =
+            (self.merger.clone(), self.finished.0.clone(), stage.clone());
         stage.spawn(async move {
-            if let Some(segment) =
-                signal.guard(meter.task(merger.run(&plan, segments, charge, &meter))).await
-            {
-                let posted = finished.try_send((plan, segment));
+            let work = own_stage.meter.task(merger.run(&plan, segments, charge, &own_stage));
+            if let Some(segment) = merger.signal.guard(work).await {
                 assert!(
-                    !posted.is_err_and(|error| error.is_full()),
+                    finished.try_send((plan, segment)).is_ok(),
                     "more merges ran than were planned"
                 );
             }
         });
     }
 
-    fn start_final(
-        mut self,
-        plan: &FinalPlan,
-        charge: Charge,
-        grouping: Option<Grouping>,
-    ) -> Result<FinalMerge> {
-        let raw_bytes = self.segments.values().map(|segment| segment.raw_bytes).sum();
-        let lanes = plan.lanes.iter().map(|ids| self.take(ids)).collect();
-        let batches = self.merger.start_final(
-            plan,
-            lanes,
-            charge,
-            grouping.is_some(),
-            &self.stages.lanes,
-            &self.signal,
-        )?;
+    fn start_final(mut self, plan: &FinalPlan, charge: Charge) -> Result<FinalMerge> {
+        let segments = self.take(&plan.inputs);
+        let opened = self.merger.open_final(segments, plan.width, charge, &self.stages.last)?;
         self.merger.tally.update(|progress| progress.phase = Phase::Reducing);
-        Ok(FinalMerge::new(batches, grouping, self.merger.account, raw_bytes, plan.lanes.len() > 1))
+        Ok(FinalMerge { opened, account: self.merger.account })
     }
 
     fn take(&mut self, ids: &[SegmentId]) -> Vec<Segment> {

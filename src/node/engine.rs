@@ -8,98 +8,60 @@ use async_lock::Semaphore;
 use futures_channel::oneshot;
 use parking_lot::Mutex;
 
-use super::driver::Queued;
+use super::driver::{Queued, Stages};
+use super::inputs::Sources;
 use super::janitor::Janitor;
 use super::{Inputs, Job};
 use crate::error::{Error, Result};
-use crate::fetch::Feed;
 #[cfg(feature = "net")]
-use crate::fetch::shuffle::{Fetcher, Session};
+use crate::fetch::shuffle::{FetchThreads, Fetcher, Session};
+use crate::fetch::{Feed, Gate};
 use crate::format::{Codec, Decoder};
 use crate::io::{Disk, Scratch};
 use crate::memory::{Budget, Limits};
-use crate::merge::{Policy, Rules};
-use crate::reduce::Grouping;
+use crate::merge::Rules;
+use crate::plan::Policy;
 use crate::reduce::groups::Groups;
 #[cfg(feature = "net")]
 use crate::report::Meter;
 use crate::report::{Metrics, StageName, Tally};
-use crate::task::{RunQueue, Signal, Stage};
+use crate::task::{RunQueue, Signal, Stage, queue};
 
 const MAPS_MAX: u32 = 1 << 24;
 
 /// The segments that can be on their way from the fetchers to the planner.
 const ARRIVALS_MAX: u32 = 256;
 
-/// The local files that a node keeps open to merge in place: well inside the usual limit of 1024.
-const OPEN_FILES_MAX: usize = 256;
-
-/// The stages that a reduce's driver sends merges to.
-#[derive(Clone)]
-pub(super) struct Stages {
-    pub memory: Stage,
-    pub disk: Stage,
-    pub lanes: Stage,
-}
-
-/// The stages that get a reduce its map outputs.
-#[derive(Clone)]
-pub(super) struct Sources {
-    pub load: Stage,
-    /// Reads the local files that are merged in place.
-    pub disk: Disk,
-    pub open_files: Arc<Semaphore>,
-    #[cfg(feature = "net")]
-    fetch: Arc<FetchThreads>,
-}
-
-#[cfg(feature = "net")]
-struct FetchThreads {
-    queues: Vec<async_channel::Sender<Fetcher>>,
-    turn: std::sync::atomic::AtomicUsize,
-    meter: Meter,
-}
-
-#[cfg(feature = "net")]
-impl Sources {
-    /// A fetcher stays on the thread that it starts on, so they are dealt out in turn.
-    pub fn start_fetcher(&self, fetcher: impl FnOnce(Meter) -> Fetcher) {
-        let FetchThreads { queues, turn, meter } = &*self.fetch;
-        let queue = &queues[turn.fetch_add(1, std::sync::atomic::Ordering::Relaxed) % queues.len()];
-        // It is closed only once every reduce has been cancelled.
-        let _ = queue.try_send(fetcher(meter.clone()));
-    }
-}
-
 /// The other ends of an engine's queues.
-pub(super) struct Queues {
+pub(crate) struct Queues {
     pub stages: Vec<(StageName, RunQueue)>,
-    pub janitor: Janitor,
+    pub(super) janitor: Janitor,
     /// One for each fetcher thread.
     #[cfg(feature = "net")]
     pub fetchers: Vec<async_channel::Receiver<Fetcher>>,
 }
 
 /// Dropping this cancels every reduce and closes every queue.
-pub(super) struct Engine {
+pub(crate) struct Engine {
     pub budget: Arc<Budget>,
     pub scratch: Arc<Scratch>,
     pub metrics: Arc<Metrics>,
     limits: Limits,
     plan: Stage,
-    stages: Stages,
+    pub(super) stages: Stages,
     sources: Sources,
-    disks: Vec<Disk>,
     reduces: Mutex<Vec<Weak<Signal>>>,
     _on_idle: Arc<mpsc::SyncSender<()>>,
 }
 
 impl Engine {
     /// `disks` are the queues of `scratch`'s volumes. There is at least one, for input files.
+    /// `descriptors` is how many files and connections may be kept open for merges to read.
     pub fn new(
         limits: Limits,
         scratch: Arc<Scratch>,
         disks: Vec<Disk>,
+        descriptors: usize,
         metrics: Arc<Metrics>,
     ) -> Result<(Self, Queues)> {
         let (on_idle, idle) = mpsc::sync_channel(1);
@@ -119,22 +81,19 @@ impl Engine {
         let stages = Stages {
             memory: stage(StageName::MemoryMerge),
             disk: stage(StageName::DiskMerge),
-            lanes: stage(StageName::FinalMerge),
+            last: stage(StageName::FinalMerge),
         };
         #[cfg(feature = "net")]
-        let (queues, fetchers) = (0..limits.threads.min(limits.streams_max() * limits.slots))
-            .map(|_| async_channel::unbounded())
-            .unzip();
+        let (fetch, fetchers) = FetchThreads::new(
+            limits.threads.min(limits.openings_max() * limits.slots),
+            Meter::new(&metrics, StageName::Fetch),
+        );
         let sources = Sources {
             load,
-            disk: disks[0].clone(),
-            open_files: Arc::new(Semaphore::new(OPEN_FILES_MAX)),
+            disks: disks.into(),
+            descriptors: Arc::new(Semaphore::new(descriptors)),
             #[cfg(feature = "net")]
-            fetch: Arc::new(FetchThreads {
-                queues,
-                turn: 0.into(),
-                meter: Meter::new(&metrics, StageName::Fetch),
-            }),
+            fetch,
         };
         let queues = Queues {
             stages: run_queues,
@@ -151,7 +110,6 @@ impl Engine {
                 plan,
                 stages,
                 sources,
-                disks,
                 reduces: Mutex::default(),
                 _on_idle: on_idle,
             },
@@ -161,11 +119,11 @@ impl Engine {
 
     pub fn reduce(&self, job: &Job, maps: u32) -> Result<(Inputs, Groups)> {
         let rules = Arc::new(Rules {
-            order: job.order.clone(),
             codec: job.codec,
             codec_buffer_bytes: job.codec_buffer_bytes,
-            combiner: job.combiner.clone(),
-            limits: self.limits,
+            grouping: job.grouping.clone(),
+            combiner: job.combiner.clone().filter(|_| job.order.fields().is_none()),
+            ..Rules::new(&job.order, self.limits)
         });
         let policy = checked_policy(&rules, maps, job.merge_factor)?;
         let (signal, tally) = (Arc::new(Signal::default()), Arc::new(Tally::default()));
@@ -174,9 +132,7 @@ impl Engine {
         let session = job
             .shuffle
             .clone()
-            .map(|shuffle| {
-                Session::new(shuffle, maps, self.limits.streams_max(), Arc::clone(&tally))
-            })
+            .map(|shuffle| Session::new(shuffle, maps, &self.limits, Arc::clone(&tally)))
             .transpose()?;
 
         let mut reduces = self.reduces.lock();
@@ -186,7 +142,7 @@ impl Engine {
         reduces.push(Arc::downgrade(&signal));
         drop(reduces);
 
-        let (sender, arrivals) = async_channel::bounded(maps.clamp(1, ARRIVALS_MAX) as usize);
+        let (sender, arrivals) = queue::bounded(maps.clamp(1, ARRIVALS_MAX) as usize);
         let feed = Feed {
             arrivals: sender,
             intake: Arc::default(),
@@ -199,15 +155,14 @@ impl Engine {
             admission: self.budget.admit(),
             rules,
             policy,
-            grouping: grouping(job),
-            arrivals,
+            gate: Arc::new(Gate::new(job.one_pass, Arc::clone(&self.sources.descriptors))),
             intake: Arc::clone(&feed.intake),
             scratch: Arc::clone(&self.scratch),
             stages: self.stages.clone(),
             signal: Arc::clone(&signal),
             tally: Arc::clone(&tally),
         };
-        self.plan.spawn(queued.run(output));
+        self.plan.spawn(queued.run(arrivals, output));
         let inputs = Inputs::new(maps, self.limits, feed, self.sources.clone());
         Ok((inputs, Groups::new(merge, signal, tally, &self.metrics)))
     }
@@ -220,13 +175,11 @@ impl Drop for Engine {
             .iter()
             .filter_map(Weak::upgrade)
             .for_each(|signal| signal.stop(Error::Cancelled));
-        let Stages { memory, disk, lanes } = &self.stages;
-        [&self.sources.load, &self.plan, memory, disk, lanes].into_iter().for_each(Stage::close);
-        self.disks.iter().for_each(Disk::close);
+        let Stages { memory, disk, last } = &self.stages;
+        [&self.sources.load, &self.plan, memory, disk, last].into_iter().for_each(Stage::close);
+        self.sources.disks.iter().for_each(Disk::close);
         #[cfg(feature = "net")]
-        for queue in &self.sources.fetch.queues {
-            queue.close();
-        }
+        self.sources.fetch.close();
     }
 }
 
@@ -249,7 +202,7 @@ fn checked_policy(rules: &Rules, maps: u32, merge_factor: usize) -> Result<Polic
         Decoder::new(rules.codec, rules.codec_buffer_bytes, 0)
             .map_err(|error| Error::Invalid(error.to_string()))?;
     }
-    let policy = Policy::new(rules, maps, merge_factor);
+    let policy = rules.policy(maps, merge_factor);
     if policy.smallest_merge_bytes() > rules.limits.merge_floor_bytes {
         return Err(Error::Invalid(format!(
             "a merge with {} buffers of {} bytes does not fit in a reduce's share of {} bytes of memory; give the node more",
@@ -257,14 +210,4 @@ fn checked_policy(rules: &Rules, maps: u32, merge_factor: usize) -> Result<Polic
         )));
     }
     Ok(policy)
-}
-
-/// The tree's codes find equal keys only in a total order. In another, neighbours are compared.
-fn grouping(job: &Job) -> Option<Grouping> {
-    let order = job.order.clone();
-    let neighbours =
-        move |a: &[u8], b: &[u8]| order.compare(a, b).is_some_and(std::cmp::Ordering::is_eq);
-    job.grouping
-        .clone()
-        .or_else(|| (!job.order.is_total()).then(|| Arc::new(neighbours) as Grouping))
 }

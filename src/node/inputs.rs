@@ -10,16 +10,18 @@ use async_channel::{Receiver, Sender};
 use async_lock::Semaphore;
 use bytes::Bytes;
 
-use super::engine::Sources;
 use crate::error::{Error, Result};
 #[cfg(feature = "net")]
-use crate::fetch::shuffle::Fetcher;
+use crate::fetch::shuffle::FetchThreads;
 use crate::fetch::{self, Feed, Local, MapWriter};
 use crate::format::IndexEntry;
+use crate::io::Disk;
 use crate::memory::Limits;
+use crate::task::Stage;
 
 /// Where one map's output is: a *segment*, as [`MapOutputWriter`](crate::format::MapOutputWriter)
-/// and Hadoop write it. Its checksum is verified before any of its records is used.
+/// and Hadoop write it. Its checksum is verified before any of its records is used, unless the job
+/// asks for [one pass](crate::Job::one_pass).
 #[derive(Debug)]
 pub struct Source(Kind);
 
@@ -62,6 +64,18 @@ impl Source {
     pub fn shuffle(host: impl Into<String>, attempt: impl Into<String>) -> Self {
         Self(Kind::Shuffle { host: host.into(), attempt: attempt.into() })
     }
+}
+
+/// The stages that get a reduce its map outputs.
+#[derive(Clone)]
+pub(super) struct Sources {
+    pub load: Stage,
+    /// They read the local files that are merged in place.
+    pub disks: Arc<[Disk]>,
+    /// One for each file or connection that stays open for a merge.
+    pub descriptors: Arc<Semaphore>,
+    #[cfg(feature = "net")]
+    pub fetch: Arc<FetchThreads>,
 }
 
 type Channel<T> = (Sender<T>, Receiver<T>);
@@ -114,11 +128,7 @@ impl Inputs {
                 session.announce(map, &host, attempt)?;
                 let started = self.fetchers.fetch_add(1, Relaxed);
                 if started < self.limits.streams_max() {
-                    self.sources.start_fetcher(|meter| Fetcher {
-                        session: Arc::clone(session),
-                        feed: self.feed.clone(),
-                        meter,
-                    });
+                    self.sources.fetch.start(session, &self.feed);
                 }
             }
         }
@@ -176,12 +186,12 @@ impl Inputs {
         let (queue, sources) = &self.local;
         queue.try_send((map, source)).expect("the queue is unbounded and open");
         if self.loaders.fetch_add(1, Relaxed) < self.limits.threads.min(self.limits.streams_max()) {
-            let Sources { load, disk, open_files, .. } = &self.sources;
+            let Sources { load, disks, descriptors, .. } = &self.sources;
             load.spawn(fetch::load_all(
                 sources.clone(),
                 self.feed.clone(),
-                disk.clone(),
-                Arc::clone(open_files),
+                Arc::clone(disks),
+                Arc::clone(descriptors),
                 load.meter.clone(),
             ));
         }

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::fetch::OnePass;
 #[cfg(feature = "net")]
 use crate::fetch::shuffle::Shuffle;
 use crate::format::Codec;
-use crate::merge::{Combiner, Emitter, Order, Record};
-use crate::reduce::Grouping;
+use crate::kernel::Order;
+use crate::merge::{Combiner, Emitter, Grouping, Record};
 
 /// The order, codec and combiner of a reduce. One job can start any number of them.
 #[derive(Clone)]
@@ -18,6 +19,7 @@ pub struct Job {
     pub(super) grouping: Option<Grouping>,
     pub(super) combiner: Option<Combiner>,
     pub(super) merge_factor: usize,
+    pub(super) one_pass: OnePass,
     #[cfg(feature = "net")]
     pub(super) shuffle: Option<Shuffle>,
 }
@@ -32,6 +34,7 @@ impl Job {
             grouping: None,
             combiner: None,
             merge_factor: u32::MAX as usize,
+            one_pass: OnePass::Never,
             #[cfg(feature = "net")]
             shuffle: None,
         }
@@ -68,6 +71,7 @@ impl Job {
     /// As in Hadoop, it may see any subset of a key's records, its own output among them, any number
     /// of times or never. So the reducer's result must not depend on it. It runs on the node's
     /// threads, and its error ends the reduce as [`Error::Combiner`](crate::Error::Combiner).
+    /// Under [`Order::key_fields`] it never runs, since a reducer may keep apart keys that are equal there.
     ///
     /// ```
     /// # use ringmerge::{Job, Order};
@@ -97,6 +101,13 @@ impl Job {
     #[must_use]
     pub fn merge_factor(mut self, runs: usize) -> Self {
         self.merge_factor = runs.min(u32::MAX as usize);
+        self
+    }
+
+    /// Merges map outputs from files and servers as they are read. By default they are staged.
+    #[must_use]
+    pub fn one_pass(mut self, mode: OnePass) -> Self {
+        self.one_pass = mode;
         self
     }
 

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
 use crate::io::{DiskFile, Unusable};
@@ -9,6 +10,11 @@ use crate::io::{DiskFile, Unusable};
 /// The cores that the affinity mask and the cgroup's quota allow.
 pub(super) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// How many files and connections a node keeps open for its merges: a quarter of what the process may.
+pub(super) fn descriptors() -> usize {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(256, |(soft, _)| (soft / 4).min(1 << 16) as usize)
 }
 
 pub(super) fn default_memory_bytes() -> u64 {

@@ -7,13 +7,13 @@ mod inputs;
 mod janitor;
 mod job;
 mod machine;
-#[cfg(all(test, feature = "net"))]
-mod simulation;
 
 use std::fmt;
 
 pub use builder::{IoMode, NodeBuilder};
-use engine::Engine;
+pub(crate) use engine::Engine;
+#[cfg(all(test, feature = "net"))]
+pub(crate) use engine::Queues;
 pub use inputs::{Inputs, Source};
 pub use job::Job;
 
@@ -53,6 +53,13 @@ impl Node {
     /// than 16,777,216 maps.
     pub fn reduce(&self, job: &Job, maps: u32) -> Result<(Inputs, Groups)> {
         self.engine.reduce(job, maps)
+    }
+
+    /// Runs jobs that never block on the threads of the final merge.
+    #[cfg(feature = "cli")]
+    pub(crate) fn executor(&self) -> crate::reduce::output::Executor {
+        let stage = self.engine.stages.last.clone();
+        std::sync::Arc::new(move |job| stage.spawn(async move { job() }))
     }
 
     /// The node's figures now.

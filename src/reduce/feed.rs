@@ -1,122 +1,109 @@
-//! Pulls the final merge a batch at a time, for [`Groups`](super::Groups) to hand out.
+//! Pulls the final merge a part at a time, and puts its long records together.
 //!
 //! Invariant: all state is here and none in a future, so a caller may drop a pending call and
-//! make another. A batch is ready only when every value in it is whole and its groups are marked.
+//! make another. Every value in a batch is whole.
 
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use event_listener::EventListener;
 use futures_lite::FutureExt;
 
-use crate::error::Result;
-use crate::memory::{Account, Charge};
-use crate::merge::Batches;
+use crate::memory::{Account, Charge, release};
+use crate::merge::{Batch, LongRecord, Opened, Part, Pipeline, Worker};
 
-/// Whether a key belongs to the group of the key before it.
-pub(crate) type Grouping = Arc<dyn Fn(&[u8], &[u8]) -> bool + Send + Sync>;
+/// The allocator may keep a long record up to this size for the next one, which spares its page faults.
+const KEPT_BYTES_MAX: usize = 1 << 20;
 
+/// The final merge, before the caller has chosen how to read it.
 pub(crate) struct FinalMerge {
-    pub(super) batches: Batches,
-    /// The length of the batch, once `batches` has it.
-    filled: Option<usize>,
-    grouping: Option<Grouping>,
-    /// The key of the record before the batch, under a grouping.
-    previous_key: Option<Vec<u8>>,
-    long_record: Option<LongRecord>,
-    waiting_for_memory: Option<EventListener>,
-    account: Account,
-    raw_bytes: u64,
-    /// Whether the inputs are lanes, as opposed to the segments themselves.
-    pub has_lanes: bool,
+    pub opened: Opened,
+    pub account: Account,
 }
 
-/// A record that is being put together from several blocks.
-struct LongRecord {
+impl FinalMerge {
+    pub(super) fn start<W: Worker>(self, worker: W) -> Feed<W> {
+        let Self { opened, account } = self;
+        Feed {
+            long_record: None,
+            whole: None,
+            waiting_for_memory: None,
+            pipeline: opened.start(worker),
+            account,
+        }
+    }
+}
+
+pub(super) enum Output<Chunk> {
+    Chunk(Chunk),
+    Records(Batch),
+}
+
+pub(super) struct Feed<W: Worker> {
+    long_record: Option<LongRecord>,
+    /// What has been put together of it.
+    whole: Option<Whole>,
+    waiting_for_memory: Option<EventListener>,
+    pub pipeline: Pipeline<W>,
+    account: Account,
+}
+
+struct Whole {
     bytes: Vec<u8>,
     _charge: Charge,
 }
 
-impl AsRef<[u8]> for LongRecord {
+impl AsRef<[u8]> for Whole {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-impl FinalMerge {
-    pub fn new(
-        batches: Batches,
-        grouping: Option<Grouping>,
-        account: Account,
-        raw_bytes: u64,
-        has_lanes: bool,
-    ) -> Self {
-        Self {
-            batches,
-            filled: None,
-            grouping,
-            previous_key: None,
-            long_record: None,
-            waiting_for_memory: None,
-            account,
-            raw_bytes,
-            has_lanes,
+impl Drop for Whole {
+    fn drop(&mut self) {
+        if self.bytes.capacity() > KEPT_BYTES_MAX {
+            release(std::mem::take(&mut self.bytes));
         }
     }
+}
 
-    /// Replaces the batch with the next one, and counts its entries. Zero is the end.
-    pub(super) fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Result<usize>> {
-        let len = match self.filled {
-            Some(len) => len,
-            None => *self.filled.insert(ready!(self.batches.poll_next(cx))?),
-        };
-        ready!(self.poll_long_record(cx))?;
-        self.filled = None;
-        self.mark_groups(len);
-        Poll::Ready(Ok(len))
+impl<W: Worker> Feed<W> {
+    /// The next output, or `None` at the end. Drop the one before first.
+    pub fn poll_next(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Option<Output<W::Chunk>>, W::Error>> {
+        if self.long_record.is_none() {
+            match ready!(self.pipeline.poll_next(cx))? {
+                Some(Part::Long(record)) => self.long_record = Some(record),
+                Some(Part::Chunk(chunk)) => return Poll::Ready(Ok(Some(Output::Chunk(chunk)))),
+                Some(Part::Records(batch)) => return Poll::Ready(Ok(Some(Output::Records(batch)))),
+                None => return Poll::Ready(Ok(None)),
+            }
+        }
+        self.poll_long_record(cx).map(|batch| Ok(Some(Output::Records(batch))))
     }
 
-    pub(super) fn share_done(&self) -> f64 {
-        (self.batches.read_bytes() as f64 / self.raw_bytes.max(1) as f64).min(1.0)
-    }
-
-    fn poll_long_record(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Some((start, missing_bytes)) = self.batches.unfinished_record() else {
-            return Poll::Ready(Ok(()));
-        };
-        while self.long_record.is_none() {
+    fn poll_long_record(&mut self, cx: &mut Context<'_>) -> Poll<Batch> {
+        let record = self.long_record.as_mut().expect("one has come");
+        while self.whole.is_none() {
             let released = self.waiting_for_memory.get_or_insert_with(|| self.account.released());
-            // The copy of the start replaces the cursor's own, which is paid for.
-            match self.account.try_record(missing_bytes as u64) {
+            // The merge has paid for the start of the record.
+            match self.account.try_record(record.value_bytes_left as u64) {
                 Some(charge) => {
-                    let mut bytes = Vec::with_capacity(start.len() + missing_bytes);
-                    bytes.extend_from_slice(start);
-                    self.long_record = Some(LongRecord { bytes, _charge: charge });
+                    let mut bytes = Vec::with_capacity(record.head.len() + record.value_bytes_left);
+                    bytes.extend(std::mem::take(&mut record.head));
+                    self.whole = Some(Whole { bytes, _charge: charge });
                 }
                 None => ready!(released.poll(cx)),
             }
             self.waiting_for_memory = None;
         }
-        while let Some(piece) = ready!(self.batches.poll_value_piece(cx))? {
-            self.long_record.as_mut().expect("it has its memory").bytes.extend_from_slice(&piece);
+        while let Some(piece) = ready!(self.pipeline.poll_piece(record, cx)) {
+            self.whole.as_mut().expect("it has its memory").bytes.extend_from_slice(piece.as_ref());
         }
-        self.batches
-            .finish_record(Bytes::from_owner(self.long_record.take().expect("it has its memory")));
-        Poll::Ready(Ok(()))
-    }
-
-    /// As in Hadoop's new API, each key is compared with the one just before it.
-    fn mark_groups(&mut self, len: usize) {
-        let Some(same_group) = self.grouping.as_ref().filter(|_| len > 0) else {
-            return;
-        };
-        for index in 0..len {
-            let key = |index| self.batches.record(index).key;
-            let previous = index.checked_sub(1).map(key).or(self.previous_key.as_deref());
-            let starts_group = !previous.is_some_and(|previous| same_group(previous, key(index)));
-            self.batches.set_starts_group(index, starts_group);
-        }
-        self.batches.record(len - 1).key.clone_into(self.previous_key.get_or_insert_default());
+        let (record, whole) =
+            self.long_record.take().zip(self.whole.take()).expect("both are there");
+        Poll::Ready(record.finish(Bytes::from_owner(whole)))
     }
 }

@@ -11,9 +11,9 @@ use futures_channel::oneshot;
 use futures_lite::FutureExt;
 use futures_lite::future::{block_on, yield_now};
 
-use super::FinalMerge;
+use super::feed::{Feed, FinalMerge, Output};
 use crate::error::{Error, Result};
-use crate::merge::{Batches, Record};
+use crate::merge::{Batch, Chunks, Collect, Record, Records, Worker};
 use crate::report::{Meter, Metrics, Phase, Progress, StageName, Tally, Wait};
 use crate::task::Signal;
 
@@ -34,17 +34,30 @@ pub struct Groups {
     len: usize,
     /// How many repeats of the entry before that are still to come.
     repeats: u8,
-    merge: Option<FinalMerge>,
+    batch: Option<Batch>,
     /// The record with the current group's key, while it is in the batch. After that, a copy.
     key_at: Option<usize>,
     saved_key: Vec<u8>,
-    /// Gives the merge. `None` once it has.
-    pending: Option<oneshot::Receiver<FinalMerge>>,
-    has_ended: bool,
+    merge: State,
     records_this_turn: u64,
     stopped: Option<EventListener>,
     control: Control,
     clock: Clock,
+}
+
+enum State {
+    Pending(oneshot::Receiver<FinalMerge>),
+    Opened(Box<FinalMerge>),
+    Reading(Box<Feed<Collect>>),
+    Ended,
+    Failed,
+}
+
+/// What a reducer that works on slabs is given, in order.
+pub(super) enum Item<'a, Chunk> {
+    Chunk(Chunk),
+    /// A record that its worker has not taken.
+    Record(Record<'a>),
 }
 
 impl Groups {
@@ -58,11 +71,10 @@ impl Groups {
             next: 0,
             len: 0,
             repeats: 0,
-            merge: None,
+            batch: None,
             key_at: None,
             saved_key: Vec::new(),
-            pending: Some(merge),
-            has_ended: false,
+            merge: State::Pending(merge),
             records_this_turn: 0,
             stopped: None,
             control: Control { signal, tally },
@@ -120,7 +132,7 @@ impl Groups {
             (self.next, self.repeats) = (self.next - 1, 0);
         }
         while self.has_record()? {
-            self.batches().try_for_each(self.next, &mut reduce)?;
+            self.records().skip(self.next).try_for_each(&mut reduce)?;
             self.next = self.len;
         }
         Ok(())
@@ -132,18 +144,21 @@ impl Groups {
     /// # Errors
     /// As [`next_group`](Self::next_group).
     pub async fn next_record_async(&mut self) -> Result<Option<Record<'_>>> {
-        if !self.has_more_in_batch() {
-            if self.records_this_turn >= RECORDS_PER_TURN {
-                self.records_this_turn = 0;
-                yield_now().await;
-            }
-            poll_fn(|cx| self.poll_batch(cx)).await?;
+        if self.records_this_turn >= RECORDS_PER_TURN {
+            self.records_this_turn = 0;
+            yield_now().await;
         }
+        if !self.has_more_in_batch() {
+            poll_fn(|cx| self.poll_batch(cx)).await?;
+            // A batch of one long record is as much work as many short ones.
+            self.records_this_turn += RECORDS_PER_TURN / 32;
+        }
+        self.records_this_turn += 1;
         Ok(self.has_more_in_batch().then(|| self.take_record()))
     }
 
     /// Waits up to `timeout` for the final merge to start, and returns whether it has. After that
-    /// the other calls wait only for the disk and the node's own threads.
+    /// the other calls wait only for the disk, the node's own threads, and inputs that are read in one pass.
     ///
     /// # Errors
     /// As [`next_group`](Self::next_group).
@@ -159,7 +174,7 @@ impl Groups {
         loop {
             if let Poll::Ready(result) = self
                 .poll_guarded(&mut Context::from_waker(&waker), |groups, cx| {
-                    groups.poll_merge(cx).map(Ok)
+                    groups.poll_merge(cx).map(Ok::<_, Error>)
                 })
             {
                 return result.map(|()| true);
@@ -168,6 +183,42 @@ impl Groups {
                 return Ok(false);
             };
             std::thread::park_timeout(left);
+        }
+    }
+
+    /// Has a clone of `worker` reduce each slab on the core that merges it, and gives the results to
+    /// `consume` in order. If some records have been read already, `consume` gets the others as they are.
+    pub(super) fn reduce_slabs<W: Worker>(
+        mut self,
+        worker: impl FnOnce(Chunks<u8>) -> W,
+        mut consume: impl FnMut(Item<'_, W::Chunk>) -> Result<(), W::Error>,
+    ) -> Result<(), W::Error> {
+        while !self.wait_ready(Duration::MAX)? {}
+        let mut feed = match std::mem::replace(&mut self.merge, State::Failed) {
+            State::Opened(merge) => {
+                let worker = worker(merge.opened.chunks());
+                merge.start(worker)
+            }
+            state => {
+                self.merge = state;
+                return self.try_for_each(|record| consume(Item::Record(record)));
+            }
+        };
+        loop {
+            // An error of the worker's own is not the engine's, so it passes the guard as a value.
+            let mut next = |groups: &mut Self, cx: &mut Context<'_>| match ready!(
+                groups.poll_feed(&mut feed, cx)
+            ) {
+                Err(_) if groups.control.signal.is_stopped() => Poll::Ready(Err(Error::Cancelled)),
+                output => Poll::Ready(Ok(output)),
+            };
+            match block_on(poll_fn(|cx| self.poll_guarded(cx, &mut next)))?? {
+                Some(Output::Chunk(chunk)) => consume(Item::Chunk(chunk))?,
+                Some(Output::Records(batch)) => {
+                    batch.records().try_for_each(|record| consume(Item::Record(record)))?
+                }
+                None => return Ok(()),
+            }
         }
     }
 
@@ -185,25 +236,27 @@ impl Groups {
     }
 
     #[inline(always)]
-    fn batches(&self) -> &Batches {
-        &self.merge.as_ref().expect("there is a batch").batches
+    fn records(&self) -> Records<'_> {
+        self.batch.as_ref().expect("there is a batch").records()
     }
 
     #[inline(always)]
     fn record(&self, index: usize) -> Record<'_> {
-        self.batches().record(index)
+        self.records().first(index).0
     }
 
     #[inline(always)]
     fn take_record(&mut self) -> Record<'_> {
-        let batches = &mut self.merge.as_mut().expect("there is a batch").batches;
+        let batch = self.batch.as_mut().expect("there is a batch");
         if self.repeats > 0 {
-            batches.step(self.next - 1);
+            batch.step(self.next - 1);
         } else {
+            batch.records().prefetch(self.next);
             self.next += 1;
         }
-        self.repeats = batches.repeats(self.next - 1);
-        batches.record(self.next - 1)
+        let (record, count) = batch.records().first(self.next - 1);
+        self.repeats = (count - 1) as u8;
+        record
     }
 
     #[cold]
@@ -212,59 +265,70 @@ impl Groups {
     }
 
     fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        if let Some(index) = self.key_at.take() {
-            let key = self.merge.as_ref().expect("there is a batch").batches.record(index).key;
-            key.clone_into(&mut self.saved_key);
+        if let Some((index, batch)) = self.key_at.take().zip(self.batch.take()) {
+            batch.records().first(index).0.key.clone_into(&mut self.saved_key);
         }
         (self.next, self.len) = (0, 0);
+        if matches!(self.merge, State::Ended) {
+            return Poll::Ready(Ok(()));
+        }
         self.poll_guarded(cx, |groups, cx| {
             ready!(groups.poll_merge(cx));
-            let merge = groups.merge.as_mut().expect("it has come");
-            let cause = if merge.has_lanes { Wait::Input } else { Wait::Disk };
-            groups.len = ready!(groups.clock.time(cause, || merge.poll_batch(cx)))?;
-            groups.has_ended = groups.len == 0;
-            let [records, starts, bytes] = merge.batches.totals();
-            // A batch of one long record is as much work as many short ones.
-            groups.records_this_turn += records.max(RECORDS_PER_TURN / 32);
-            groups.control.tally.update(|progress| {
-                progress.records += records;
-                progress.groups += starts;
-                progress.record_bytes += bytes;
-                progress.reduced = if groups.has_ended { 1.0 } else { merge.share_done() };
-                progress.phase = if groups.has_ended { Phase::Done } else { Phase::Reducing };
-            });
-            if groups.has_ended {
-                groups.merge = None;
+            let mut feed = match std::mem::replace(&mut groups.merge, State::Failed) {
+                State::Reading(feed) => feed,
+                State::Opened(merge) => {
+                    let worker = Collect::new(merge.opened.chunks());
+                    merge.start(worker).into()
+                }
+                _ => unreachable!("the merge has come, and has not ended"),
+            };
+            let output = groups.poll_feed(&mut feed, cx)?;
+            groups.merge =
+                if let Poll::Ready(None) = output { State::Ended } else { State::Reading(feed) };
+            if let Some(Output::Records(batch)) = ready!(output) {
+                (groups.len, groups.batch) = (batch.records().len(), Some(batch));
             }
             Poll::Ready(Ok(()))
         })
     }
 
+    /// Polls the final merge, and books its time and progress.
+    fn poll_feed<W: Worker>(
+        &mut self,
+        feed: &mut Feed<W>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Option<Output<W::Chunk>>, W::Error>> {
+        let output = self.clock.time(|| feed.poll_next(cx));
+        let has_ended = matches!(output, Poll::Ready(Ok(None)));
+        self.control.tally.update(|progress| {
+            progress.reduced = if has_ended { 1.0 } else { feed.pipeline.share_done() };
+            progress.phase = if has_ended { Phase::Done } else { Phase::Reducing };
+        });
+        output
+    }
+
     fn poll_merge(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if let Some(pending) = &mut self.pending {
+        if let State::Pending(pending) = &mut self.merge {
             // If it never comes, the reduce has been stopped, and that will wake us.
             let Ok(merge) = ready!(pending.poll(cx)) else {
                 return Poll::Pending;
             };
-            (self.merge, self.pending) = (Some(merge), None);
+            self.merge = State::Opened(merge.into());
         }
         Poll::Ready(())
     }
 
-    /// Polls `step` unless the reduce has ended. Turns any failure into the reduce's first error.
-    fn poll_guarded(
+    /// Polls `step` unless the reduce has been stopped. Turns any failure into the reduce's first error.
+    fn poll_guarded<T>(
         &mut self,
         cx: &mut Context<'_>,
-        step: impl FnOnce(&mut Self, &mut Context<'_>) -> Poll<Result<()>>,
-    ) -> Poll<Result<()>> {
-        if self.has_ended {
-            return Poll::Ready(Ok(()));
-        }
-        if !self.control.signal.is_stopped() {
-            // The caller's comparator or grouping may unwind through here, and leave a batch half done.
+        step: impl FnOnce(&mut Self, &mut Context<'_>) -> Poll<Result<T>>,
+    ) -> Poll<Result<T>> {
+        if !self.control.signal.is_stopped() || matches!(self.merge, State::Ended) {
+            // The caller's comparator may unwind through here, and leave a cut half done.
             let signal = Arc::clone(&self.control.signal);
             match signal.stop_on_unwind(|| step(self, cx)) {
-                Poll::Ready(Ok(())) => return Poll::Ready(Ok(())),
+                Poll::Ready(Ok(output)) => return Poll::Ready(Ok(output)),
                 Poll::Ready(Err(error)) => signal.stop(error),
                 Poll::Pending => {
                     let stopped = self.stopped.get_or_insert_with(|| signal.listen());
@@ -274,7 +338,7 @@ impl Groups {
                 }
             }
         }
-        (self.merge, self.pending, self.key_at) = (None, None, None);
+        (self.batch, self.merge, self.key_at) = (None, State::Failed, None);
         (self.next, self.len, self.repeats) = (0, 0, 0);
         Poll::Ready(Err(self.control.signal.take_error()))
     }
@@ -353,7 +417,7 @@ impl fmt::Debug for Control {
     }
 }
 
-/// Splits the caller's time between merging, waiting for the merge, and the reducer.
+/// Splits the caller's time between cutting, waiting for the merge, and the reducer.
 struct Clock {
     iterator: Meter,
     reducer: Meter,
@@ -362,11 +426,11 @@ struct Clock {
 }
 
 impl Clock {
-    fn time<T>(&mut self, cause: Wait, poll: impl FnOnce() -> Poll<T>) -> Poll<T> {
+    fn time<T>(&mut self, poll: impl FnOnce() -> Poll<T>) -> Poll<T> {
         let entered = Instant::now();
         match self.left {
             Some((left, true)) => self.reducer.on_caller(None, entered - left),
-            Some((left, false)) => self.iterator.on_caller(Some(cause), entered - left),
+            Some((left, false)) => self.iterator.on_caller(Some(Wait::Input), entered - left),
             None => {}
         }
         let outcome = poll();

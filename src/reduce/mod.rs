@@ -5,4 +5,4 @@ mod feed;
 pub(crate) mod groups;
 pub mod output;
 
-pub(crate) use feed::{FinalMerge, Grouping};
+pub(crate) use feed::FinalMerge;

@@ -153,6 +153,35 @@ impl Metrics {
     }
 }
 
+/// One thread's waits in a run queue. They are booked in batches, so that the threads of a large node
+/// do not queue for the histogram.
+pub(crate) struct QueueWaits<'a> {
+    metrics: &'a Metrics,
+    unbooked: Vec<Duration>,
+    booked_at: Option<Instant>,
+}
+
+impl<'a> QueueWaits<'a> {
+    const DELAY: Duration = Duration::from_millis(5);
+
+    pub fn new(metrics: &'a Metrics) -> Self {
+        Self { metrics, unbooked: Vec::new(), booked_at: None }
+    }
+
+    /// Notes that a task which has been ready `since` then is about to run.
+    pub fn record(&mut self, since: Instant) {
+        let now = Instant::now();
+        self.unbooked.push(now - since);
+        if self.booked_at.is_none_or(|booked_at| now - booked_at > Self::DELAY) {
+            let mut histogram = self.metrics.latencies[Latency::QueueWait as usize].0.lock();
+            self.unbooked
+                .drain(..)
+                .for_each(|time| histogram.saturating_record(time.as_micros() as u64));
+            self.booked_at = Some(now);
+        }
+    }
+}
+
 /// Books time to one stage.
 #[derive(Clone)]
 pub(crate) struct Meter {

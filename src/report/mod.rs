@@ -7,9 +7,9 @@ mod metrics;
 mod progress;
 mod snapshot;
 
-pub(crate) use metrics::{Latency, Meter, Metrics, Wait};
-pub(crate) use progress::Tally;
-pub use progress::{Phase, Progress};
+pub(crate) use metrics::{Latency, Meter, Metrics, QueueWaits, Wait};
+pub use progress::{Phase, Progress, Routes};
+pub(crate) use progress::{Staged, Tally};
 pub use snapshot::{
     Backend, IoUse, Latencies, MemoryUse, Merges, Percentiles, ScratchUse, Settings, Snapshot,
     StageName, StageUse, ThreadUse, Waits,

@@ -1,7 +1,7 @@
 //! How far one reduce has come.
 
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Merges;
 
@@ -38,11 +38,13 @@ pub struct Progress {
     pub stored_bytes: u64,
     /// Their sizes without compression: Hadoop's `rawLength`.
     pub raw_bytes: u64,
+    /// Which maps from files and servers were read in one pass, and why the others were staged.
+    pub routes: Routes,
     /// One for each map blamed in each failed fetch.
     pub fetch_failures: u64,
     /// The merges that this reduce has finished before its final one.
     pub merges: Merges,
-    /// Records that merges have read from segments that were at least partly on disk.
+    /// Records that merges have read from staged segments and runs that were at least partly on disk.
     pub spilled_records: u64,
     /// Records given to the combiner.
     pub combine_input_records: u64,
@@ -50,7 +52,7 @@ pub struct Progress {
     pub combine_output_records: u64,
     /// Keys that followed a greater one, under an order that is known not to be total.
     pub order_violations: u64,
-    /// Records that the final merge has produced. It runs a batch ahead of the reducer.
+    /// Records that the final merge has produced. It runs some slabs ahead of the reducer.
     pub records: u64,
     /// The groups that those start.
     pub groups: u64,
@@ -60,7 +62,72 @@ pub struct Progress {
     pub reduced: f64,
 }
 
-/// The live [`Progress`] of a reduce. It is updated once for each map, merge or batch.
+/// How map outputs from files and servers have reached the merge. See [`OnePass`](crate::OnePass).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Routes {
+    /// Maps that are merged as they are read.
+    pub one_pass: u32,
+    /// Their sizes as stored.
+    pub one_pass_bytes: u64,
+    /// How often one of them was asked for again, because its connection had ended.
+    pub resumed: u64,
+    /// Maps that were staged because the job does not ask for one pass.
+    pub staged_by_choice: u32,
+    /// Because they take less memory that way.
+    pub staged_as_small: u32,
+    /// Because the final merge has no room to read more inputs at once, or its merge factor forbids it.
+    pub staged_for_memory: u32,
+    /// Because the node may not keep more files and connections open.
+    pub staged_for_descriptors: u32,
+    /// Because a server refused a connection while others were being held.
+    pub staged_for_server: u32,
+}
+
+/// Why a map output is not read in one pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Staged {
+    NotAsked,
+    Small,
+    Memory,
+    Descriptors,
+    ServerLimit,
+}
+
+impl Routes {
+    /// The maps that are read in one pass, and then those staged for each reason, in the order above.
+    pub fn counts(&self) -> [u32; 6] {
+        [
+            self.one_pass,
+            self.staged_by_choice,
+            self.staged_as_small,
+            self.staged_for_memory,
+            self.staged_for_descriptors,
+            self.staged_for_server,
+        ]
+    }
+
+    pub(crate) fn count(&mut self, route: Result<(), Staged>, stored_bytes: u64) {
+        self.one_pass_bytes += if route.is_ok() { stored_bytes } else { 0 };
+        *match route {
+            Ok(()) => &mut self.one_pass,
+            Err(Staged::NotAsked) => &mut self.staged_by_choice,
+            Err(Staged::Small) => &mut self.staged_as_small,
+            Err(Staged::Memory) => &mut self.staged_for_memory,
+            Err(Staged::Descriptors) => &mut self.staged_for_descriptors,
+            Err(Staged::ServerLimit) => &mut self.staged_for_server,
+        } += 1;
+    }
+
+    /// A map that was to be read in one pass has been staged after all, to free its connection.
+    pub(crate) fn restage(&mut self, stored_bytes: u64) {
+        (self.one_pass, self.one_pass_bytes) =
+            (self.one_pass - 1, self.one_pass_bytes - stored_bytes);
+        self.count(Err(Staged::ServerLimit), stored_bytes);
+    }
+}
+
+/// The live [`Progress`] of a reduce. It is updated once for each map, merge or slab.
 #[derive(Default)]
 pub(crate) struct Tally(Mutex<Progress>);
 

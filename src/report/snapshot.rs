@@ -41,7 +41,7 @@ pub struct Settings {
     pub max_record_bytes: u64,
     /// How many reduces run at once.
     pub concurrent_reduces: usize,
-    /// How many connections one reduce has open at most, and how many writers.
+    /// How many connections one reduce stages map outputs through, and how many writers it can have open.
     pub connections: usize,
     /// The threads of each merging stage.
     pub threads: usize,
@@ -150,9 +150,9 @@ pub enum StageName {
     DiskMerge,
     /// Submits file I/O and takes its checksums.
     Io,
-    /// Merges a share of the final inputs on each thread.
+    /// Reads and decodes the final inputs, merges their slabs, and runs a built-in reducer on those.
     FinalMerge,
-    /// The last level of the final merge, on the caller's thread.
+    /// Cuts the final merge into slabs and takes them in order, on the caller's thread.
     Iterator,
     /// The caller's own code between batches.
     Reducer,

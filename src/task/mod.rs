@@ -1,5 +1,6 @@
 //! Runs work as short, resumable tasks on the node's threads, and stops it.
 
+pub mod queue;
 mod signal;
 mod stage;
 mod threads;

@@ -82,12 +82,23 @@ fn a_panic_on_the_nodes_threads_ends_that_reduce_alone() {
 }
 
 #[test]
-fn a_panic_on_the_callers_thread_unwinds_and_is_never_an_end() {
+fn a_panic_in_a_grouping_or_an_order_is_never_an_end_wherever_it_runs() {
     let node = small_node().start().unwrap();
-    let job = Job::new(Order::raw()).grouping(|_, _| panic!("ouch"));
-    let (inputs, mut groups) = node.reduce(&job, 3).unwrap();
+    let grouping = Job::new(Order::raw()).grouping(|_, _| panic!("ouch"));
+    let (inputs, mut groups) = node.reduce(&grouping, 3).unwrap();
     Series::TINY.push(&inputs, 0..3).unwrap();
-    assert!(catch_unwind(AssertUnwindSafe(|| Series::TINY.check(&mut groups))).is_err());
+    assert!(matches!(groups.next_record(), Err(Error::Panicked(_))));
+
+    // The caller's thread compares keys to cut the merge.
+    let caller = std::thread::current().id();
+    let order = Order::custom(move |a, b| {
+        assert!(std::thread::current().id() != caller, "ouch");
+        a.cmp(b)
+    });
+    let (series, job) = (Series::of(3, 1000), Job::new(order));
+    let (inputs, mut groups) = node.reduce(&job, 3).unwrap();
+    series.push(&inputs, 0..3).unwrap();
+    assert!(catch_unwind(AssertUnwindSafe(|| series.check(&mut groups))).is_err());
     assert!(matches!(groups.next_record(), Err(Error::Panicked(_))));
     assert_emptied(&node);
 }

@@ -9,6 +9,7 @@ mod disk;
 mod job;
 mod limits;
 mod network;
+mod one_pass;
 mod refetch;
 #[path = "../common/io_uring.rs"]
 mod ring;

@@ -206,11 +206,14 @@ fn absurd_lengths_allocate_nothing() {
         (header.stored_bytes, header.raw_bytes) = (i64::MAX as u64, i64::MAX as u64 - 4);
         exchange.answer();
     });
-    is_retried("", &[], |mut exchange| {
+    let believable = |mut exchange: Exchange| {
         let header = &mut exchange.maps[0].0;
         (header.stored_bytes, header.raw_bytes) = (1536 * MIB + 4, 1536 * MIB);
         exchange.answer();
-    });
+    };
+    is_retried("--one-pass never", &[], believable);
+    is_outlived("", believable);
+    is_fatal("--retry-for 300ms", &[], believable);
     for fault in [
         |mut exchange: Exchange| {
             exchange.maps[0].0.raw_bytes = 1536 * MIB;

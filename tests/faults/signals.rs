@@ -45,7 +45,7 @@ fn in_phase(flags: &str, has_begun: fn(&JobDir, &Running) -> bool) {
 
 #[test]
 fn while_fetched_maps_go_to_scratch() {
-    in_phase("", |_, running| {
+    in_phase("--one-pass never", |_, running| {
         let file = running.scratch_file().and_then(|path| path.metadata().ok());
         file.is_some_and(|file| file.len() > MIB)
     });

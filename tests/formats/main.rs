@@ -8,4 +8,5 @@ mod reducers;
 #[cfg(feature = "net")]
 mod shuffle;
 mod sink;
+mod slabs;
 mod support;

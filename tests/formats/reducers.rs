@@ -96,7 +96,7 @@ fn identity_writes_hadoops_lines() {
             continue;
         };
         let ours =
-            case.reduce(&node, case.value, |groups, sink| builtin::identity(groups, sink, |_| {}));
+            case.reduce(&node, case.value, |groups, sink| builtin::identity(groups, sink, None));
         // Hadoop leaves the order of one key's values open.
         let [mut ours, mut hadoops] = [ours, hadoops].map(|text| case.lines(&text));
         ours.sort();
@@ -116,7 +116,7 @@ fn sum_writes_hadoops_text() {
         };
         let sum = Sum::new(Some(case.key), case.value).unwrap();
         let ours =
-            case.reduce(&node, case.value, |groups, sink| builtin::sum(groups, sum, sink, |_| {}));
+            case.reduce(&node, case.value, |groups, sink| builtin::sum(groups, sum, sink, None));
         assert_eq!(case.lines(&ours), case.lines(&hadoops), "{:?}", case.fixture.dir);
         compared += 1;
     }
@@ -129,12 +129,15 @@ fn count_and_null_see_every_record() {
     for case in cases() {
         let mut bytes = 0;
         case.reduce(&node, Writable::Null, |groups, _| {
-            builtin::null(groups, |record| bytes += record.key.len() + record.value.len())
+            builtin::null(
+                groups,
+                Some(&mut |record| bytes += record.key.len() + record.value.len()),
+            )
         });
         assert_eq!(case.expected["bytes"], bytes);
 
         let text =
-            case.reduce(&node, Writable::Long, |groups, sink| builtin::count(groups, sink, |_| {}));
+            case.reduce(&node, Writable::Long, |groups, sink| builtin::count(groups, sink, None));
         let text = String::from_utf8_lossy(&text);
         // A key may hold a line break, and `Null` keys leave only the count.
         let counts = text.lines().filter(|line| line.contains('\t') || case.key == Writable::Null);
@@ -163,7 +166,7 @@ fn the_sum_combiner_changes_no_sum() {
     }
     let format = Format::text(Writable::Text, Writable::Text, Codec::None);
     let mut sink = Sink::new(Vec::new(), &format).unwrap();
-    builtin::sum(groups, sum, &mut sink, |_| {}).unwrap();
+    builtin::sum(groups, sum, &mut sink, None).unwrap();
     assert_eq!(sink.finish().unwrap(), b"a\t300000.00\nb\t-1200000\n");
     assert!(control.progress().combine_input_records > 0);
 }

@@ -1,98 +1,127 @@
 //! A fetcher: one connection's worth of work at a time, for as long as the scheduler has any.
+//!
+//! When it finds a map output to read in one pass, it stays with that connection, and starts another
+//! fetcher in its place.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use async_channel::{Receiver, Sender};
+use async_lock::SemaphoreGuardArc;
 use futures_lite::FutureExt;
 use tracing::Instrument;
 
 use super::network::{Network, Socket};
-use super::reply::{ReadError, ReplyReader};
+use super::reply::ReplyReader;
+use super::request::{self, Stop};
 use super::scheduler::{Fault, Next, Request};
-use super::session::{Session, port_of};
+use super::session::Session;
+use super::stream::{Origin, Stream};
 use super::{FailureKind, FetchFailure};
-use crate::error::{Error, Result};
-use crate::fetch::landing::Lengths;
-use crate::fetch::{Arrival, Feed, Intake, Landing, Refusal};
-use crate::format::FormatError;
-use crate::format::shuffle::{self, MapHeader, Reply};
-use crate::report::{Latency, Meter, Wait};
+use crate::error::Result;
+use crate::fetch::one_pass::{HEAD_BYTES, Pass};
+use crate::fetch::{Arrival, Feed, Gate, Intake, Landing, Lengths, OnePass};
+use crate::io::{self, PageRequests};
+use crate::report::{Latency, Meter, Staged, Wait};
+
+/// The queues of a node's fetcher threads.
+pub(crate) struct FetchThreads {
+    queues: Vec<Sender<Fetcher>>,
+    turn: AtomicUsize,
+    meter: Meter,
+}
+
+impl FetchThreads {
+    pub fn new(threads: usize, meter: Meter) -> (Arc<Self>, Vec<Receiver<Fetcher>>) {
+        let (queues, receivers) = (0..threads).map(|_| async_channel::unbounded()).unzip();
+        (Arc::new(Self { queues, turn: 0.into(), meter }), receivers)
+    }
+
+    /// A fetcher stays on the thread that it starts on, so they are dealt out in turn.
+    pub fn start(self: &Arc<Self>, session: &Arc<Session>, feed: &Feed) {
+        let (session, feed, meter) = (Arc::clone(session), feed.clone(), self.meter.clone());
+        let queue = &self.queues[self.turn.fetch_add(1, Relaxed) % self.queues.len()];
+        // It is closed only once every reduce has been cancelled.
+        let _ = queue.try_send(Fetcher { session, feed, meter, threads: Arc::clone(self) });
+    }
+
+    pub fn close(&self) {
+        self.queues.iter().for_each(|queue| _ = queue.close());
+    }
+}
 
 /// A task for a fetcher thread.
 pub(crate) struct Fetcher {
-    pub session: Arc<Session>,
-    pub feed: Feed,
-    pub meter: Meter,
+    session: Arc<Session>,
+    feed: Feed,
+    meter: Meter,
+    threads: Arc<FetchThreads>,
 }
 
-/// Why a request has ended early.
-enum Stop {
-    Fault(Fault),
-    Fatal(Error),
-}
-
-impl Stop {
-    fn failed(kind: FailureKind, problem: impl ToString, first_only: bool) -> Self {
-        Self::Fault(Fault::Failed { kind, problem: problem.to_string(), first_only })
-    }
-
-    /// Once the head is read, each fault is that of the map that was next.
-    fn in_body(error: ReadError) -> Self {
-        match error {
-            ReadError::Socket(cause) => Self::failed(
-                FailureKind::Read,
-                format!("{cause}; check that host's shuffle log"),
-                true,
-            ),
-            // The server does this when it lacks any of the request's maps.
-            ReadError::Garbled(error @ FormatError::SplicedReply) => {
-                Self::failed(FailureKind::Server, error, false)
-            }
-            ReadError::Garbled(error) => Self::failed(FailureKind::Data, error, true),
-            ReadError::Fatal(error) => Self::Fatal(error),
-        }
-    }
-}
-
-impl From<Refusal> for Stop {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Damaged(damage) => Self::failed(FailureKind::Data, damage, true),
-            Refusal::Fatal(error) => Self::Fatal(error),
-        }
-    }
+/// A connection that stays open for the merge, and the map output on it.
+struct Held<S> {
+    arrival: Arrival,
+    stream: Stream<S>,
+    requests: PageRequests,
+    descriptor: SemaphoreGuardArc,
 }
 
 impl Fetcher {
     pub async fn run(self, network: impl Network) {
-        let work = async {
-            self.feed.intake().await;
-            while let Some(mut request) = self.next_request(&network).await {
-                let span = tracing::info_span!(
-                    "fetch",
-                    host = &*request.host,
-                    maps = request.attempts.len()
-                );
-                let fault = match self
-                    .meter
-                    .task(self.fetch(&network, &mut request))
-                    .instrument(span)
-                    .await
-                {
-                    Ok(()) => None,
-                    Err(Stop::Fault(fault)) => Some(fault),
-                    Err(Stop::Fatal(error)) => return Err(error),
-                };
-                self.settle(request, fault, &network)?;
-            }
+        let Some(Some(Held { arrival, stream, requests, descriptor })) =
+            self.feed.guard(self.fetch_until_held(&network)).await
+        else {
+            return;
+        };
+        let signal = Arc::clone(&self.feed.signal);
+        let hold = async {
+            self.feed.deliver(arrival, &self.meter).await;
+            // A reduce learns that no more maps can come when its last feed is dropped.
+            drop(self);
+            stream.serve(requests, &network).await;
+            drop(descriptor);
             Ok(())
         };
-        self.feed.guard(work).await;
+        signal.guard(hold).await;
     }
 
-    async fn next_request(&self, network: &impl Network) -> Option<Request> {
+    async fn fetch_until_held<N: Network>(&self, network: &N) -> Result<Option<Held<N::Socket>>> {
+        let gate = Arc::clone(&self.feed.intake().await.gate);
+        while let Some(mut request) = self.next_request(network, &gate).await {
+            let span =
+                tracing::info_span!("fetch", host = &*request.host, maps = request.attempts.len());
+            let (held, fault) =
+                match self.meter.task(self.fetch(network, &mut request)).instrument(span).await {
+                    Ok(held) => (held, None),
+                    Err(Stop::Fault(fault)) => (None, Some(fault)),
+                    Err(Stop::Fatal(error)) => return Err(error),
+                };
+            if let Some(
+                Fault::Busy { .. }
+                | Fault::Failed { kind: FailureKind::Connect | FailureKind::Server, .. },
+            ) = fault
+            {
+                gate.note_refusal(&request.host).await;
+            }
+            self.settle(request, fault, network)?;
+            if held.is_some() {
+                for _ in 0..self.session.successors() {
+                    self.threads.start(&self.session, &self.feed);
+                }
+                return Ok(held);
+            }
+        }
+        Ok(None)
+    }
+
+    async fn next_request(&self, network: &impl Network, gate: &Gate) -> Option<Request> {
         loop {
             let (changed, now) = (self.session.changed.listen(), network.now());
-            let next = self.session.scheduler.lock().poll_request(now);
+            let next = {
+                let mut scheduler = self.session.scheduler.lock();
+                scheduler.ask_singly(gate.expects_one_pass(), gate.holds_connections());
+                scheduler.poll_request(now)
+            };
             match next {
                 Next::Request(request) => return Some(request),
                 Next::Wait(None) => changed.await,
@@ -105,48 +134,47 @@ impl Fetcher {
         }
     }
 
-    async fn fetch(&self, network: &impl Network, request: &mut Request) -> Result<(), Stop> {
+    /// Stages the request's maps, or holds the connection if it has only one and that is read in one pass.
+    async fn fetch<N: Network>(
+        &self,
+        network: &N,
+        request: &mut Request,
+    ) -> Result<Option<Held<N::Socket>>, Stop> {
         let (settings, intake) = (&self.session.settings, self.feed.intake().await);
         let inbox = self.meter.wait(Wait::Disk, intake.transit.page()).await;
         let mut start = network.now();
 
         let ids: Vec<_> = request.attempts.iter().map(|attempt| &*attempt.id).collect();
-        let port = port_of(&request.host).expect("it was checked when it was announced");
-        let signed = shuffle::request(
-            &request.host,
-            port,
-            settings.secret(),
-            &settings.job_id,
-            settings.partition,
-            &ids,
-        );
-        let socket = self
-            .meter
-            .wait(Wait::Network, network.open(&request.host, signed.bytes, settings.read_timeout))
-            .await;
-        let unreachable = |cause: std::io::Error| match cause.raw_os_error() {
-            // The fault is ours. Blaming the map would have a good one rerun.
-            Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN) => Stop::Fatal(Error::system(
-                "connect, for want of a descriptor or a thread (see ulimit)",
-                cause,
-            )),
-            _ => Stop::failed(
-                FailureKind::Connect,
-                format!("cannot connect: {cause}; check that the server is running"),
-                false,
-            ),
-        };
-        let mut reader = ReplyReader::new(socket.map_err(unreachable)?, inbox, &self.meter);
-        check_head(reader.item(|bytes| shuffle::parse_reply(bytes, &signed.reply_hash)).await)?;
+        let may_hold = ids.len() == 1 && intake.gate.mode != OnePass::Never;
+        let opening = request::open(network, settings, &request.host, &ids);
+        let (socket, reply_hash) = self.meter.wait(Wait::Network, opening).await?;
+        let mut reader = ReplyReader::new(socket, inbox, may_hold, &self.meter);
+        request::read_head(&mut reader, &reply_hash).await?;
 
-        while !request.attempts.is_empty() {
-            let header = reader.item(MapHeader::parse).await.map_err(Stop::in_body)?;
-            check_header(&header, request, settings.partition)?;
+        while let Some(next) = request.attempts.front() {
+            let (map, ids) = (next.map, request.attempts.iter().map(|attempt| &*attempt.id));
+            let lengths = request::read_header(&mut reader, ids, settings.partition).await?;
+            let body_bytes = lengths.body_bytes(intake.rules.codec)?;
+            let staged = match route(&mut reader, body_bytes, &intake).await? {
+                Ok(_) if !may_hold => return Err(Stop::Fault(Fault::NeedsOwnConnection)),
+                Ok((pass, head)) => {
+                    return Ok(self.hold(reader, request, lengths, pass, &head, &intake));
+                }
+                Err(staged) => staged,
+            };
 
-            let lengths =
-                Lengths { stored_bytes: header.stored_bytes, raw_bytes: header.raw_bytes };
-            let map = request.attempts[0].map;
-            let arrival = self.receive(&mut reader, &intake, map, lengths).await?;
+            reader.is_sparing = false;
+            let mut landing =
+                Landing::sized(Arc::clone(&intake), map, body_bytes, &self.meter).await;
+            reader.body(&mut landing, body_bytes).await.map_err(Stop::in_body)?;
+            let checksum = reader
+                .item(|bytes| Ok(bytes.first_chunk().map(|checksum| (*checksum, checksum.len()))));
+            let checksum = checksum.await.map_err(Stop::in_body)?;
+            let arrival = Arrival {
+                route: Some(Err(staged)),
+                ..landing.finish(lengths, Some(checksum)).await?
+            };
+
             let now = network.now();
             self.meter.metrics().record(Latency::Fetch, now - std::mem::replace(&mut start, now));
             let is_first_copy = self.session.scheduler.lock().handle_delivered(request);
@@ -155,23 +183,37 @@ impl Fetcher {
                 self.feed.deliver(arrival, &self.meter).await;
             }
         }
-        Ok(())
+        Ok(None)
     }
 
-    async fn receive(
+    /// Makes a connection the source of the request's map, unless another copy of that has arrived.
+    fn hold<S: Socket>(
         &self,
-        reader: &mut ReplyReader<'_, impl Socket>,
-        intake: &Arc<Intake>,
-        map: u32,
+        reader: ReplyReader<'_, S>,
+        request: &mut Request,
         lengths: Lengths,
-    ) -> Result<Arrival, Stop> {
-        let body_bytes = lengths.body_bytes(intake.rules.codec)?;
-        let mut landing = Landing::sized(Arc::clone(intake), map, body_bytes, &self.meter).await;
-        reader.body(&mut landing, body_bytes).await.map_err(Stop::in_body)?;
-        let checksum = reader
-            .item(|bytes| Ok(bytes.first_chunk().map(|checksum| (*checksum, checksum.len()))));
-        let checksum = checksum.await.map_err(Stop::in_body)?;
-        Ok(landing.finish(lengths, Some(checksum)).await?)
+        Pass { descriptor, socket_bytes, place }: Pass,
+        head: &[u8],
+        intake: &Intake,
+    ) -> Option<Held<S>> {
+        let (map, attempt, host) =
+            (request.attempts[0].map, request.attempts[0].id.clone(), Arc::clone(&request.host));
+        if !self.session.scheduler.lock().handle_delivered(request) {
+            return None;
+        }
+        place.keep();
+        intake.gate.note_connection(&host);
+        let can_be_staged = intake.gate.mode == OnePass::Auto;
+        let origin = Origin { map, attempt, host, lengths, socket_bytes, can_be_staged };
+        let (socket, unread, _) = reader.into_parts();
+        let stream =
+            Stream::new(origin, socket, unread, Arc::clone(&self.session), self.meter.clone());
+        let (piece, requests) = io::Stream::open(stream.left_bytes(), socket_bytes);
+        let arrival = Arrival {
+            route: Some(Ok(())),
+            ..lengths.arrival(map, intake.rules.codec, head, [piece].into())
+        };
+        Some(Held { arrival, stream, requests, descriptor })
     }
 
     /// Hands what is left of a request back to the scheduler, and tells the caller of failures.
@@ -199,53 +241,20 @@ impl Fetcher {
     }
 }
 
-/// No checksum covers a header, and one flipped bit can turn an id into its neighbour's. So only the
-/// map that is next in the request is taken, which is the order in which Hadoop answers.
-fn check_header(header: &MapHeader, request: &Request, partition: u32) -> Result<(), Stop> {
-    let position = request.attempts.iter().position(|attempt| *attempt.id == header.attempt);
-    match position.filter(|_| header.partition == partition) {
-        Some(0) => Ok(()),
-        Some(_) => Err(Stop::Fault(Fault::OutOfOrder)),
-        None => {
-            let problem = format!(
-                "it sent partition {} of {}, which was not asked for",
-                header.partition, header.attempt
-            );
-            Err(Stop::failed(FailureKind::Data, problem, true))
-        }
-    }
-}
-
-fn check_head(head: Result<Reply, ReadError>) -> Result<(), Stop> {
-    let (kind, problem) = match head {
-        Ok(Reply::Ok) => return Ok(()),
-        Ok(Reply::Busy { retry_after }) => return Err(Stop::Fault(Fault::Busy { retry_after })),
-        Ok(Reply::Refused { status: 401 }) => (
-            FailureKind::Handshake,
-            "it answered 401: the secret is wrong, or it does not know this job".into(),
-        ),
-        Ok(Reply::Refused { status: status @ 500.. }) => (
-            FailureKind::Server,
-            format!(
-                "it answered {status}; its output may be missing, so check that host's shuffle log"
-            ),
-        ),
-        Ok(Reply::Refused { status }) => (
-            FailureKind::Handshake,
-            format!("it answered {status}; check that it is a shuffle server"),
-        ),
-        Ok(Reply::WrongHash) => (
-            FailureKind::Handshake,
-            "its ReplyHash is wrong, so it does not have this job's secret".into(),
-        ),
-        Ok(Reply::WrongVersion) => {
-            (FailureKind::Handshake, "it is not a MapReduce shuffle server of version 1.0.0".into())
-        }
-        Err(ReadError::Garbled(error)) => (FailureKind::Handshake, error.to_string()),
-        Err(ReadError::Socket(cause)) => {
-            (FailureKind::Server, format!("no reply: {cause}; check that host's shuffle log"))
-        }
-        Err(ReadError::Fatal(error)) => return Err(Stop::Fatal(error)),
+/// Decides how the body that comes next is read. For one pass, also returns the start of that body.
+async fn route(
+    reader: &mut ReplyReader<'_, impl Socket>,
+    body_bytes: u64,
+    intake: &Intake,
+) -> Result<Result<(Pass, [u8; HEAD_BYTES]), Staged>, Stop> {
+    let Intake { gate, policy, account, rules, .. } = intake;
+    let socket_bytes = match gate.consider(body_bytes, true, policy, || account.room()) {
+        Ok(socket_bytes) => socket_bytes,
+        Err(staged) => return Ok(Err(staged)),
     };
-    Err(Stop::failed(kind, problem, false))
+    let head = reader.item(|bytes| Ok(bytes.first_chunk().map(|head| (*head, 0))));
+    let head = head.await.map_err(Stop::in_body)?;
+    Ok(gate
+        .admit(socket_bytes, rules.codec, &head, policy, &account.room())
+        .map(|pass| (pass, head)))
 }

@@ -2,16 +2,19 @@
 //!
 //! The `scheduler` decides what to ask of whom, without I/O. Each `fetcher` task asks it for a
 //! request and reads the `reply`, through a `network` that is io_uring, epoll or a simulation.
+//! A map output that is read in one pass keeps its connection, as a `stream`.
 
 mod fetcher;
 pub(crate) mod network;
 mod reply;
+mod request;
 mod runtime;
 mod scheduler;
 mod session;
 mod settings;
+mod stream;
 
-pub(crate) use fetcher::Fetcher;
+pub(crate) use fetcher::{FetchThreads, Fetcher};
 pub(crate) use runtime::FetchRuntime;
 pub(crate) use session::Session;
 pub use settings::{FailureKind, FetchFailure, Shuffle};

@@ -27,11 +27,15 @@ pub(crate) trait Socket {
     /// Appends up to `limit_bytes` to `page`, and nothing only at the end of the stream. It may
     /// wait for as many as `owed_bytes`, which the peer is known to be sending.
     ///
-    /// If this fails or is dropped, the page is freed once the kernel has let go of it.
+    /// The page comes back even after an error. If this is dropped, the page is freed once the kernel
+    /// has let go of it.
     async fn receive(
         &mut self,
         page: Page,
         limit_bytes: usize,
         owed_bytes: u64,
-    ) -> io::Result<Page>;
+    ) -> (Page, io::Result<()>);
+
+    /// Keeps the kernel from buffering more than about `bytes` for this socket.
+    fn limit_buffer(&mut self, bytes: u64);
 }

@@ -12,6 +12,9 @@ use crate::report::{Meter, Wait};
 /// Enough for many tiny map outputs in one read, and little to copy when a large one follows.
 const READ_AHEAD_BYTES: usize = 32 << 10;
 
+/// Before a body that may take its connection with it. What is read of that waits outside the budget.
+const SHORT_READ_AHEAD_BYTES: usize = 1 << 10;
+
 pub(super) enum ReadError {
     Socket(io::Error),
     Garbled(FormatError),
@@ -25,12 +28,20 @@ pub(super) struct ReplyReader<'a, S> {
     inbox: Option<Page>,
     /// How much of the inbox has been used.
     used_bytes: usize,
+    /// Whether to read little ahead.
+    pub is_sparing: bool,
     meter: &'a Meter,
 }
 
 impl<'a, S: Socket> ReplyReader<'a, S> {
-    pub fn new(socket: S, inbox: Page, meter: &'a Meter) -> Self {
-        Self { socket, inbox: Some(inbox), used_bytes: 0, meter }
+    pub fn new(socket: S, inbox: Page, is_sparing: bool, meter: &'a Meter) -> Self {
+        Self { socket, inbox: Some(inbox), used_bytes: 0, is_sparing, meter }
+    }
+
+    /// The socket, what has been received and not used, and the inbox.
+    pub fn into_parts(self) -> (S, Vec<u8>, Page) {
+        let unused = self.unused().to_vec();
+        (self.socket, unused, self.inbox.expect("no read is under way"))
     }
 
     /// Reads until `parse` finds its item at the front, and says how long that is.
@@ -65,7 +76,9 @@ impl<'a, S: Socket> ReplyReader<'a, S> {
                 let mut page = landing.take_page().await.map_err(ReadError::Fatal)?;
                 let (before, limit_bytes) =
                     (page.len(), left_bytes.min(page.spare().len() as u64) as usize);
-                let page = self.receive(page, limit_bytes, left_bytes).await?;
+                let (page, outcome) =
+                    receive(&mut self.socket, page, limit_bytes, left_bytes, self.meter).await;
+                outcome?;
                 left_bytes -= (page.len() - before) as u64;
                 landing.give_back(page);
             }
@@ -74,43 +87,43 @@ impl<'a, S: Socket> ReplyReader<'a, S> {
     }
 
     fn unused(&self) -> &[u8] {
-        &self.inbox.as_ref().expect("a failed reader is not used again").as_ref()[self.used_bytes..]
+        &self.inbox.as_ref().expect("no read is under way").as_ref()[self.used_bytes..]
     }
 
     async fn refill(&mut self) -> Result<(), ReadError> {
-        let mut inbox = self.inbox.take().expect("a failed reader is not used again");
+        let mut inbox = self.inbox.take().expect("no read is under way");
         let unused = std::mem::take(&mut self.used_bytes)..inbox.len();
         inbox.set_len(unused.len());
         inbox.whole().copy_within(unused, 0);
-        let limit_bytes = inbox.spare().len().min(READ_AHEAD_BYTES);
-        if limit_bytes == 0 {
-            return Err(ReadError::Garbled(FormatError::Reply(
-                "a header is longer than a page".into(),
-            )));
-        }
-        self.inbox = Some(self.receive(inbox, limit_bytes, 0).await?);
-        Ok(())
+        let ahead_bytes = if self.is_sparing { SHORT_READ_AHEAD_BYTES } else { READ_AHEAD_BYTES };
+        let outcome;
+        (inbox, outcome) = match inbox.spare().len().min(ahead_bytes) {
+            0 => (
+                inbox,
+                Err(ReadError::Garbled(FormatError::Reply(
+                    "a header is longer than a page".into(),
+                ))),
+            ),
+            limit_bytes => receive(&mut self.socket, inbox, limit_bytes, 0, self.meter).await,
+        };
+        self.inbox = Some(inbox);
+        outcome
     }
+}
 
-    async fn receive(
-        &mut self,
-        page: Page,
-        limit_bytes: usize,
-        owed_bytes: u64,
-    ) -> Result<Page, ReadError> {
-        let before = page.len();
-        let page = self
-            .meter
-            .wait(Wait::Network, self.socket.receive(page, limit_bytes, owed_bytes))
-            .await
-            .map_err(ReadError::Socket)?;
-        if page.len() == before {
-            return Err(ReadError::Socket(io::Error::new(
-                io::ErrorKind::UnexpectedEof,
-                "the connection closed early",
-            )));
-        }
-        self.meter.metrics().network_bytes.add((page.len() - before) as u64);
-        Ok(page)
-    }
+/// As [`Socket::receive`], where the stream must go on.
+pub(super) async fn receive(
+    socket: &mut impl Socket,
+    page: Page,
+    limit_bytes: usize,
+    owed_bytes: u64,
+    meter: &Meter,
+) -> (Page, Result<(), ReadError>) {
+    let before = page.len();
+    let (page, outcome) =
+        meter.wait(Wait::Network, socket.receive(page, limit_bytes, owed_bytes)).await;
+    meter.metrics().network_bytes.add((page.len() - before) as u64);
+    let closed = || io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed early");
+    let outcome = outcome.and_then(|()| (page.len() > before).then_some(()).ok_or_else(closed));
+    (page, outcome.map_err(ReadError::Socket))
 }

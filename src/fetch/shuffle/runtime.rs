@@ -7,6 +7,7 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use async_channel::Receiver;
+use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -19,6 +20,9 @@ use crate::report::Backend;
 
 /// Waking for this much at a time, and not for each packet, halves the cost of receiving.
 const LOW_WATER_BYTES: u64 = 512 << 10;
+
+/// How far the kernel lets a receive buffer grow by itself: the default of `net.ipv4.tcp_rmem`.
+const TUNED_BUFFER_BYTES: u64 = 6 << 20;
 
 pub(crate) enum FetchRuntime {
     Uring(tokio_uring::Runtime),
@@ -123,7 +127,7 @@ impl Socket for Connection {
         page: Page,
         limit_bytes: usize,
         owed_bytes: u64,
-    ) -> io::Result<Page> {
+    ) -> (Page, io::Result<()>) {
         let Self { stream, low_water, patience } = self;
         // In steps, so that it is not set again for each read.
         let step_bytes =
@@ -136,29 +140,37 @@ impl Socket for Connection {
         // A slow peer is not a silent one: take what has come, if anything has.
         if low_water.has_bytes_waiting() {
             low_water.set(1);
-            if let Ok(result) = timeout(*patience, read).await {
+            if let Ok(result) = timeout(*patience, &mut read).await {
                 return result;
             }
         }
-        Err(silent(*patience))
+        // This ends the read, which gives the page back.
+        let _ = SockRef::from(&low_water.fd()).shutdown(Shutdown::Both);
+        (read.await.0, Err(silent(*patience)))
+    }
+
+    fn limit_buffer(&mut self, bytes: u64) {
+        // Setting a size turns the kernel's own tuning off, and it doubles the size for its bookkeeping.
+        // A refusal only costs memory that the kernel bounds.
+        if bytes < TUNED_BUFFER_BYTES {
+            let _ = SockRef::from(&self.low_water.fd()).set_recv_buffer_size(bytes as usize / 2);
+        }
     }
 }
 
 impl Stream {
-    async fn read(&mut self, mut window: Window) -> io::Result<Page> {
-        let len = loop {
+    async fn read(&mut self, mut window: Window) -> (Page, io::Result<()>) {
+        loop {
             let result;
             (result, window) = match self {
                 Self::Uring(stream) => stream.read(window).await,
                 Self::Epoll(stream) => (stream.read(window.bytes()).await, window),
             };
-            match result {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                result => break result?,
+            if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {
+                let result = result.map(|len| window.page.set_len(window.page.len() + len));
+                return (window.page, result);
             }
-        };
-        window.page.set_len(window.page.len() + len);
-        Ok(window.page)
+        }
     }
 }
 
@@ -232,10 +244,13 @@ impl LowWater {
         }
     }
 
+    fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the connection's stream owns the descriptor, and lives as long as this does.
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
+    }
+
     fn has_bytes_waiting(&self) -> bool {
-        // SAFETY: the connection's stream owns the descriptor and outlives this call.
-        let fd = unsafe { BorrowedFd::borrow_raw(self.fd) };
-        let peeked = socket2::SockRef::from(&fd).recv_with_flags(
+        let peeked = SockRef::from(&self.fd()).recv_with_flags(
             &mut [std::mem::MaybeUninit::uninit()],
             libc::MSG_PEEK | libc::MSG_DONTWAIT,
         );

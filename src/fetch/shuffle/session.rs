@@ -1,6 +1,7 @@
 //! Passes what the caller says of its maps to the scheduler, and wakes the fetchers.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use event_listener::Event;
 use parking_lot::Mutex;
@@ -9,6 +10,7 @@ use super::Shuffle;
 use super::scheduler::{self, Scheduler};
 use crate::error::{Error, Result};
 use crate::format::shuffle::{self, REQUEST_LINE_MAX};
+use crate::memory::Limits;
 use crate::report::Tally;
 
 /// One reduce's shuffle: what its fetchers and its caller share.
@@ -17,24 +19,39 @@ pub(crate) struct Session {
     pub(super) scheduler: Mutex<Scheduler>,
     pub(super) changed: Event,
     pub(super) tally: Arc<Tally>,
+    /// How many more fetchers may be started to open connections for one pass.
+    spare_fetchers: AtomicUsize,
 }
 
 impl Session {
-    pub fn new(
-        settings: Shuffle,
-        maps: u32,
-        connections: usize,
-        tally: Arc<Tally>,
-    ) -> Result<Self> {
+    pub fn new(settings: Shuffle, maps: u32, limits: &Limits, tally: Arc<Tally>) -> Result<Self> {
         check_id(&settings.job_id)?;
         // The rest of the line is its fixed words and the partition.
         let ids_bytes_max = REQUEST_LINE_MAX - settings.job_id.len() - 64;
         let Shuffle { retry_for, maps_can_rerun, .. } = settings;
+        let connections = limits.streams_max();
         let scheduler = Scheduler::new(
             scheduler::Rules { connections, ids_bytes_max, retry_for, maps_can_rerun },
             maps,
         );
-        Ok(Self { settings, scheduler: Mutex::new(scheduler), changed: Event::new(), tally })
+        let spare_fetchers = (limits.openings_max() - connections).into();
+        Ok(Self {
+            settings,
+            scheduler: Mutex::new(scheduler),
+            changed: Event::new(),
+            tally,
+            spare_fetchers,
+        })
+    }
+
+    /// How many fetchers take the place of one that stays with its connection. Opening a connection is
+    /// mostly waiting, so more do that at once than would stage map outputs.
+    pub(super) fn successors(&self) -> usize {
+        1 + usize::from(
+            self.spare_fetchers
+                .fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1))
+                .is_ok(),
+        )
     }
 
     pub fn announce(&self, map: u32, host: &str, attempt: String) -> Result<()> {

@@ -18,5 +18,5 @@ pub use partition_report::{PartitionReport, Sums};
 pub use plan::{Plan, ReducerName, Work, host};
 pub use report::Report;
 pub use run::run_plan;
-pub use tuning::{Io, Tuning};
+pub use tuning::{Io, Passes, Tuning};
 pub use watch::Observer;

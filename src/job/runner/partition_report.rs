@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::job::digest::Digests;
+use crate::report::Routes;
 
 // Hadoop's default limits. They keep a reducer that makes a counter for each key inside the cap.
 const COUNTERS_MAX: usize = 120;
@@ -30,6 +31,11 @@ pub struct PartitionReport {
     pub shuffle_s: f64,
     pub reduce_s: f64,
     pub fetch_failures: u64,
+    /// Which maps were read in one pass, and why the others were staged.
+    pub routes: Routes,
+    /// What ended a first try in one pass, if the partition was then done again with every map staged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub redone_after: Option<String>,
     /// Keys on which `KeyFieldBasedComparator` contradicted the order of a map output.
     pub order_violations: u64,
     /// A Streaming reducer's, by group and name.
@@ -78,6 +84,10 @@ pub struct Sums {
     pub reduce_s: f64,
     pub fetch_failures: u64,
     pub order_violations: u64,
+    /// The maps of every partition that went each way, in the order of [`Routes::counts`].
+    pub routes: [u64; 6],
+    pub resumed: u64,
+    pub redone: u64,
 }
 
 impl Sums {
@@ -90,5 +100,9 @@ impl Sums {
         self.reduce_s += report.reduce_s;
         self.fetch_failures += report.fetch_failures;
         self.order_violations += report.order_violations;
+        self.routes =
+            std::array::from_fn(|way| self.routes[way] + u64::from(report.routes.counts()[way]));
+        self.resumed += report.routes.resumed;
+        self.redone += u64::from(report.redone_after.is_some());
     }
 }

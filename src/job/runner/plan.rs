@@ -232,6 +232,11 @@ impl Plan {
         copies * self.settings_bytes + listed.map_or(0, PartitionLog::memory_bytes)
     }
 
+    /// Whether nobody sees a partition's work before it is done, so that it can be dropped and done again.
+    pub fn can_redo(&self) -> bool {
+        !self.prints() && !matches!(self.reducer, Reducer::Pipe(_))
+    }
+
     /// The memory that one partition's reducer and output take, outside the engine.
     pub fn output_bytes(&self) -> u64 {
         let destination =

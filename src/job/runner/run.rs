@@ -26,7 +26,8 @@ use crate::job::interrupt::Interrupt;
 use crate::job::{parallel, set};
 use crate::reduce::builtin::{self, PipeDirs, PipeEvent, ReducerError};
 use crate::reduce::output::{OutputDir, OutputError, Sink};
-use crate::{Error, Groups, Inputs, Job, Node, Record, Shuffle};
+use crate::report::{Routes, Settings};
+use crate::{Error, Groups, Inputs, Job, Node, OnePass, Record, Shuffle};
 
 /// Runs as many partitions at once as `node` admits. Without output files, records go to `stdout`.
 ///
@@ -55,6 +56,7 @@ pub fn run_plan(
         plan,
         tuning,
         node,
+        settings,
         files: plan.files.as_ref().map(create).transpose()?,
         stdout: Arc::new(Turns::new(stdout, numbers.start)),
         watch: Arc::new(Watch::new(numbers.len(), observer)),
@@ -63,7 +65,7 @@ pub fn run_plan(
     let _hook = interrupt.on_signal(move || stop(anyhow!("interrupted")));
     let _clean_up = run.files.as_ref().map(|files| interrupt.on_abandon(files.abandoner()));
 
-    let workers = settings.concurrent_reduces.min(numbers.len());
+    let workers = run.settings.concurrent_reduces.min(numbers.len());
     let waiting = Mutex::new(numbers);
     let work = || {
         parallel::run("reducer", workers, || {
@@ -91,6 +93,7 @@ struct Run<'a> {
     node: &'a Node,
     sources: Sources<'a>,
     log: PartitionLog,
+    settings: Settings,
     files: Option<OutputDir>,
     stdout: Arc<Turns<Box<dyn Write + Send>>>,
     watch: Arc<Watch>,
@@ -127,40 +130,77 @@ impl Run<'_> {
     fn start_next(&self, waiting: &Mutex<Range<u32>>) -> Option<(u32, Started)> {
         let mut waiting = waiting.lock();
         let partition = waiting.next().filter(|_| !self.watch.has_stopped())?;
-        let maps = self.plan.job.maps.list.len() as u32;
-        Some((partition, self.node.reduce(&self.job(partition), maps)))
+        Some((partition, self.start(partition, self.tuning.one_pass(self.plan))))
     }
 
+    fn start(&self, partition: u32, one_pass: OnePass) -> Started {
+        self.node
+            .reduce(&self.job(partition).one_pass(one_pass), self.plan.job.maps.list.len() as u32)
+    }
+
+    /// If a try in one pass fails on what may be damage in transit, a staged one follows.
     fn partition(&self, partition: u32, reduce: Started) -> Result<PartitionReport> {
-        let explained = |error: ReducerError| explain::reducer_error(self.plan, error);
-        let started = Instant::now();
-        let (inputs, mut groups) = reduce.map_err(|error| explained(error.into()))?;
+        let mut report = PartitionReport { partition, ..PartitionReport::default() };
+        let (started, mut outcome) = (Instant::now(), Ok(()));
+        for reduce in [reduce]
+            .into_iter()
+            .chain(std::iter::once_with(|| self.start(partition, OnePass::Never)))
+        {
+            outcome = self.attempt(reduce, started, &mut report)?;
+            let Routes { one_pass, staged_for_server, .. } = report.routes;
+            match &outcome {
+                Err(error)
+                    if one_pass + staged_for_server > 0
+                        && self.plan.can_redo()
+                        && may_pass(error) =>
+                {
+                    report.redone_after = Some(error.to_string());
+                }
+                _ => break,
+            }
+        }
+        outcome.map(|()| report).map_err(|error| explain::reducer_error(self.plan, error))
+    }
+
+    /// Fills `report` in, also if the reduce or the reducer fails.
+    fn attempt(
+        &self,
+        reduce: Started,
+        started: Instant,
+        report: &mut PartitionReport,
+    ) -> Result<Result<(), ReducerError>> {
+        let partition = report.partition;
+        let (inputs, mut groups) =
+            reduce.map_err(|error| explain::reducer_error(self.plan, error.into()))?;
         let control = groups.control();
         self.watch.join(partition, control.clone());
         self.announce(inputs, partition)?;
-        while !groups
-            .wait_ready(Duration::from_secs(3600))
-            .map_err(|error| explained(error.into()))?
-        {}
-        // By now the engine has reached every server, or has said why it cannot.
-        if partition == self.plan.partitions.numbers().start {
+        let ready = groups.wait_ready(Duration::MAX).map_err(ReducerError::from);
+        report.shuffle_s = started.elapsed().as_secs_f64();
+        // By now the engine has reached every server. The check needs a connection to each, so it
+        // waits for the end if a merge in one pass may be holding all that a server has.
+        let is_first = partition == self.plan.partitions.numbers().start;
+        let holds_connections = control.progress().routes.one_pass > 0;
+        if is_first && ready.is_ok() && !holds_connections {
             self.check_surplus()?;
         }
-
-        let shuffle_s = started.elapsed().as_secs_f64();
-        let mut report = PartitionReport { partition, shuffle_s, ..PartitionReport::default() };
-        tracing::info_span!("reduce", partition)
-            .in_scope(|| self.write(groups, &mut report))
-            .map_err(explained)?;
-        self.watch.leave(partition);
+        let span = tracing::info_span!("reduce", partition);
+        let outcome = ready.and_then(|_| span.in_scope(|| self.write(groups, report)));
+        if outcome.is_ok() {
+            self.watch.leave(partition);
+            if is_first && holds_connections {
+                self.check_surplus()?;
+            }
+        }
         let progress = control.progress();
-        report.reduce_s = started.elapsed().as_secs_f64() - shuffle_s;
+        report.reduce_s = started.elapsed().as_secs_f64() - report.shuffle_s;
         (report.records, report.groups) = (progress.records, progress.groups);
         report.bytes = progress.record_bytes;
         report.shuffle_bytes = progress.stored_bytes;
-        report.fetch_failures = progress.fetch_failures;
+        report.fetch_failures += progress.fetch_failures;
+        report.routes = progress.routes;
         report.order_violations = progress.order_violations;
-        Ok(report)
+        Ok(outcome)
     }
 
     fn job(&self, partition: u32) -> Job {
@@ -235,14 +275,19 @@ impl Run<'_> {
         out: W,
         report: &mut PartitionReport,
     ) -> Result<W, ReducerError> {
-        let mut sink = Sink::with_options(out, &self.plan.format, &self.plan.sink_options)?;
+        let compressing_bytes =
+            self.tuning.compressing_bytes(self.plan, self.settings.concurrent_reduces);
+        let options = self
+            .plan
+            .sink_options
+            .clone()
+            .executor(self.node.executor(), compressing_bytes as usize);
+        let mut sink = Sink::with_options(out, &self.plan.format, &options)?;
         let mut audit = self.plan.digest.then(|| Audit::new(self.plan.records.sort.order.clone()));
-        let mut auditor = audit.as_mut();
-        let observe = move |record: Record<'_>| {
-            if let Some(audit) = &mut auditor {
-                audit.add(record.key, record.value, record.starts_group);
-            }
-        };
+        let mut observer = audit.as_mut().map(|audit| {
+            |record: Record<'_>| audit.add(record.key, record.value, record.starts_group)
+        });
+        let mut observe = observer.as_mut().map(|observer| observer as builtin::Observer<'_>);
         match &self.plan.reducer {
             Reducer::Identity => builtin::identity(groups, &mut sink, observe)?,
             Reducer::Null => builtin::null(groups, observe)?,
@@ -262,7 +307,9 @@ impl Run<'_> {
                     PipeEvent::Status(status) => report.set_status(status),
                     PipeEvent::Log(line) => watch.observer.log(line),
                 };
-                let scratch_dirs = self.node.snapshot().settings.scratch_dirs;
+                let observe =
+                    |record: Record<'_>| observe.iter_mut().for_each(|observe| observe(record));
+                let scratch_dirs = &self.settings.scratch_dirs;
                 let scratch = scratch_dirs.iter().cycle().nth(partition as usize);
                 let dirs =
                     PipeDirs { output: self.files.as_ref(), scratch: scratch.map(|dir| &**dir) };
@@ -274,4 +321,25 @@ impl Run<'_> {
         }
         Ok(sink.finish()?)
     }
+}
+
+/// Whether an error of a try in one pass may be gone if the map outputs are staged. Damaged bytes can
+/// look like any fault of the data before their checksum is reached.
+fn may_pass(error: &ReducerError) -> bool {
+    matches!(
+        error,
+        ReducerError::Sum(_)
+            | ReducerError::Output(OutputError::Format(_))
+            | ReducerError::Input(
+                Error::Damaged { .. }
+                    | Error::Malformed { .. }
+                    | Error::WrongKeyType { .. }
+                    | Error::Unsorted { .. }
+                    | Error::KeyTooLarge { .. }
+                    | Error::RecordTooLarge { .. }
+                    | Error::CodecTooLarge { .. }
+                    | Error::Combiner(_)
+                    | Error::ServerFull { .. }
+            )
+    )
 }

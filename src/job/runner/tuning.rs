@@ -11,12 +11,14 @@ use crate::format::Codec;
 use crate::job::error::usage;
 use crate::job::set;
 use crate::job::units::{self, Cores, MEMORY_BYTES_MIN, MIB};
-use crate::{Error, IoMode, Node, NodeBuilder};
+use crate::{Error, IoMode, Node, NodeBuilder, OnePass};
 
 /// Partitions run side by side only while each has this much of the budget.
 const REDUCE_BYTES_MIN: u64 = 32 * MIB;
 /// The process may exceed its budget by 32 MiB. This much of that is for output buffers and settings.
 const OUTPUT_BYTES_FREE: u64 = 12 * MIB;
+/// The stack of a partition's thread, and its part of the allocator.
+const REDUCER_THREAD_BYTES: u64 = 256 << 10;
 /// What one more reduce keeps about each map. The first one's has an allowance of its own.
 const MAP_BYTES: u64 = 256;
 
@@ -35,6 +37,9 @@ pub struct Tuning {
     /// The most runs that one merge reads from disk [default: as many as the memory allows]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
     pub merge_factor: Option<u32>,
+    /// Merge map outputs as they are read, with no scratch [default: auto; for bench, never]
+    #[arg(long, value_name = "WHEN")]
+    pub one_pass: Option<Passes>,
     /// The longest key, from 128 bytes to 1g [default: 64k]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub max_key_size: Option<u64>,
@@ -72,15 +77,53 @@ pub enum Io {
     Sync,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Passes {
+    /// Large ones, where nobody sees a record before its checksum: null, or a built-in reducer into --output
+    Auto,
+    /// Also for stdout and --pipe, which may then get damaged records before the run fails
+    Always,
+    /// Read each whole and verify it first
+    Never,
+}
+
 impl Tuning {
+    /// How `plan`'s map outputs are read at the first try.
+    pub fn one_pass(&self, plan: &Plan) -> OnePass {
+        match self.one_pass.unwrap_or(Passes::Auto) {
+            Passes::Auto if plan.can_redo() => OnePass::Auto,
+            Passes::Always => OnePass::Always,
+            Passes::Auto | Passes::Never => OnePass::Never,
+        }
+    }
+
+    /// What each of so many partitions may use to compress its output on other cores.
+    pub fn compressing_bytes(&self, plan: &Plan, reduces: usize) -> u64 {
+        let wanted_bytes = (self.threads().div_ceil(reduces) + 1) * plan.format.task_bytes();
+        (wanted_bytes as u64)
+            .min(self.memory_bytes().saturating_sub(MEMORY_BYTES_MIN) / 4 / reduces as u64)
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        self.memory.unwrap_or_else(NodeBuilder::default_memory)
+    }
+
+    fn cores(&self) -> usize {
+        self.cores.as_ref().map_or_else(units::available_cores, |cores| cores.0.len())
+    }
+
+    fn threads(&self) -> usize {
+        self.threads.map_or_else(|| self.cores(), usize::from)
+    }
+
     /// Starts a node that is sized for `plan`.
     pub fn start_node(&self, plan: &Plan) -> Result<Node> {
         let cores = self.cores.clone().map(|cores| cores.0);
         let demand = Demand {
-            memory_bytes: self.memory.unwrap_or_else(NodeBuilder::default_memory),
+            memory_bytes: self.memory_bytes(),
             partitions: plan.partitions.numbers().len(),
             maps: plan.job.maps.list.len() as u64,
-            output_bytes: plan.output_bytes(),
+            output_bytes: plan.output_bytes() + REDUCER_THREAD_BYTES,
             shared_bytes: plan.shared_bytes(),
             key_bytes: self.max_key_size.unwrap_or(0),
         };
@@ -88,15 +131,18 @@ impl Tuning {
             // One such decoder can need memory that a later partition holds while it waits to print.
             _ if plan.prints() && matches!(plan.records.codec, Codec::Bzip2 | Codec::Zstd) => 1,
             Some(reduces) => reduces.get().min(demand.partitions),
-            None => demand.reduces(cores.as_ref().map_or_else(units::available_cores, Vec::len)),
+            None => demand.reduces(self.cores()),
         };
         let engine_bytes = demand.engine_bytes(reduces);
         if reduces > 1 && engine_bytes < MEMORY_BYTES_MIN {
             return Err(usage!("--memory is too little for --concurrent-reduces {reduces}"));
         }
         // One reduce is promised to finish in the least budget, whatever its output takes.
+        let compressing_bytes = reduces as u64 * self.compressing_bytes(plan, reduces);
+        let engine_bytes = engine_bytes.saturating_sub(compressing_bytes).max(MEMORY_BYTES_MIN);
         let mut builder = Node::builder()
-            .memory(engine_bytes.max(MEMORY_BYTES_MIN))
+            .memory(demand.memory_bytes)
+            .reserve(demand.memory_bytes - engine_bytes)
             .concurrent_reduces(reduces)
             .sqpoll(self.sqpoll);
         builder = builder.io(match self.io {

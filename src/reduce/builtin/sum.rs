@@ -3,8 +3,8 @@
 //! Invariant: a sum of partial sums is the sum, to the byte, so a combiner may run any number of
 //! times. That is why binary floats are refused and decimals in text are added exactly.
 
-use super::Total;
 use super::decimal::{self, Decimal, Unfit};
+use super::fold::Total;
 use crate::format::{FormatError, Writable, quote, vint};
 use crate::{Emitter, Record};
 
@@ -123,6 +123,7 @@ impl Sum {
 }
 
 /// Integers of `BYTES` bytes. The low bytes of a sum do not depend on sign or on overflow.
+#[derive(Clone)]
 pub(super) struct FixedSum<const BYTES: usize>(pub Sum, pub u64);
 
 impl<const BYTES: usize> Total for FixedSum<BYTES> {
@@ -144,6 +145,7 @@ impl<const BYTES: usize> Total for FixedSum<BYTES> {
 }
 
 /// `VInt` and `VLong`.
+#[derive(Clone)]
 pub(super) struct VariableSum(pub Sum, pub i64);
 
 impl Total for VariableSum {
@@ -162,6 +164,7 @@ impl Total for VariableSum {
 }
 
 /// `Text`.
+#[derive(Clone)]
 pub(super) struct DecimalSum(pub Sum, pub Decimal);
 
 impl Total for DecimalSum {

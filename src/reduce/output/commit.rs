@@ -145,6 +145,8 @@ impl OutputDir {
         assert!(self.partitions.numbers().contains(&partition));
         self.claim.with_attempt(|attempt| {
             let path = attempt.file(&self.name(partition));
+            // A partition that is done again starts afresh.
+            _ = fs::remove_file(&path);
             let file = File::create_new(&path).map_err(failed("create", &path))?;
             let writer = Appender::new(file, path.clone(), self.may_use_ring);
             Ok(PartFile { dir: self, partition, path, writer, has_failed: false })

@@ -50,6 +50,7 @@ impl Text<'_> {
             f,
             "Memory   {used} of a {budget} budget at the peak; the whole process, {resident}"
         )?;
+        self.routes(f)?;
         let [written, read] = [scratch.written_bytes, scratch.read_bytes].map(show_bytes);
         match scratch.written_bytes {
             0 => writeln!(f, "Scratch  not needed")?,
@@ -81,6 +82,27 @@ impl Text<'_> {
         io.fallbacks.iter().try_for_each(|reason| writeln!(f, "         because {reason}"))
     }
 
+    fn routes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const WAYS: [&str; 6] = [
+            "merged in one pass",
+            "staged, to be verified before use (see --one-pass)",
+            "staged, being small",
+            "staged, for lack of memory to read more at once",
+            "staged, for lack of descriptors (see ulimit -n)",
+            "staged, since a server limits its connections",
+        ];
+        let sums = self.0.partitions.sums();
+        let counts = sums.routes.into_iter().map(|count| (count, "map output")).zip(WAYS).chain([
+            ((sums.resumed, "connection"), "resumed"),
+            ((sums.redone, "partition"), "done again staged, after one pass failed"),
+        ]);
+        let mut title = "Inputs";
+        for ((count, noun), way) in counts.filter(|((count, _), _)| *count > 0) {
+            writeln!(f, "{:9}{} {way}", std::mem::take(&mut title), show_count(count, noun))?;
+        }
+        Ok(())
+    }
+
     fn stages(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "\n{:39}seconds waiting, summed over tasks, for", "")?;
         writeln!(
@@ -92,7 +114,7 @@ impl Text<'_> {
             let waits =
                 [waits.input_s, waits.pages_s, waits.output_s, waits.disk_s, waits.network_s];
             let name = match stage.stage {
-                StageName::Iterator => "last merge level *",
+                StageName::Iterator => "cutting slabs *",
                 StageName::Reducer => "reducer and output *",
                 _ if waits.iter().sum::<f64>() + stage.cpu_s < 0.005 => continue,
                 StageName::Fetch => "fetch",

@@ -23,6 +23,9 @@ use crate::error::{Error, Result};
 /// Hadoop's server has one thread for a connection, so a host is asked for a few at once.
 const REQUESTS_PER_HOST_MAX: usize = 4;
 
+/// While requests only open connections for one pass, and so end with their first bytes.
+const OPENINGS_PER_HOST_MAX: usize = 16;
+
 const BACKOFF_FIRST: Duration = Duration::from_millis(5);
 const BACKOFF_MAX: Duration = Duration::from_secs(5);
 
@@ -62,6 +65,8 @@ pub(super) enum Fault {
     },
     /// Nobody is blamed, and each map is asked for alone.
     OutOfOrder,
+    /// The first map is to be read in one pass, so it is asked for again, alone.
+    NeedsOwnConnection,
     /// `first_only` blames the request's first undelivered map, and not all of them.
     Failed {
         kind: FailureKind,
@@ -102,6 +107,8 @@ pub(super) struct Scheduler {
     turns: VecDeque<usize>,
     requests: usize,
     is_closed: bool,
+    asks_singly: bool,
+    is_opening: bool,
 }
 
 impl Scheduler {
@@ -114,6 +121,8 @@ impl Scheduler {
             turns: VecDeque::new(),
             requests: 0,
             is_closed: false,
+            asks_singly: false,
+            is_opening: false,
         }
     }
 
@@ -150,14 +159,26 @@ impl Scheduler {
         self.is_closed = true;
     }
 
+    /// Says whether each request should be for one map, which may then keep its connection, and whether
+    /// some map has done that.
+    pub fn ask_singly(&mut self, asks_singly: bool, has_held: bool) {
+        (self.asks_singly, self.is_opening) = (asks_singly, asks_singly && has_held);
+    }
+
     pub fn poll_request(&mut self, now: Duration) -> Next {
-        let share =
-            self.rules.connections.div_ceil(self.turns.len().max(1)).min(REQUESTS_PER_HOST_MAX);
+        let share = match self.is_opening {
+            true => OPENINGS_PER_HOST_MAX,
+            false => {
+                self.rules.connections.div_ceil(self.turns.len().max(1)).min(REQUESTS_PER_HOST_MAX)
+            }
+        };
+        // A request always has room for one id.
+        let ids_bytes_max = if self.asks_singly { 0 } else { self.rules.ids_bytes_max };
         let mut wake_at = None;
         for _ in 0..self.turns.len() {
             let index = self.turns.pop_front().expect("each listed host has one turn");
             let host = &mut self.hosts[index];
-            let offer = host.offer(&mut self.wanted, share, self.rules.ids_bytes_max, now);
+            let offer = host.offer(&mut self.wanted, share, ids_bytes_max, now);
             host.is_listed = false;
             self.list(index);
             match offer {
@@ -196,6 +217,9 @@ impl Scheduler {
             None => self.hosts[index].rests_until = now,
             Some(Fault::OutOfOrder) => {
                 left.drain(..).for_each(|attempt| self.hosts[index].retry_at(now, attempt))
+            }
+            Some(Fault::NeedsOwnConnection) => {
+                self.hosts[index].retry_at(now, left.pop_front().expect("its header has come"));
             }
             Some(Fault::Busy { retry_after }) => self.rest(index, *retry_after, &mut left, now)?,
             Some(Fault::Failed { kind, problem, first_only }) => {

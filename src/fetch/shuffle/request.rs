@@ -1,0 +1,142 @@
+//! Sends a signed request, and checks its reply up to each map output's first byte.
+
+use super::network::{Network, Socket};
+use super::reply::{ReadError, ReplyReader};
+use super::scheduler::Fault;
+use super::session::port_of;
+use super::{FailureKind, Shuffle};
+use crate::error::Error;
+use crate::fetch::{Lengths, Refusal};
+use crate::format::FormatError;
+use crate::format::shuffle::{self, MapHeader, Reply};
+
+/// Why a request has ended early.
+pub(super) enum Stop {
+    Fault(Fault),
+    Fatal(Error),
+}
+
+impl Stop {
+    fn failed(kind: FailureKind, problem: impl ToString, first_only: bool) -> Self {
+        Self::Fault(Fault::Failed { kind, problem: problem.to_string(), first_only })
+    }
+
+    /// Once the head is read, each fault is that of the map that was next.
+    pub fn in_body(error: ReadError) -> Self {
+        match error {
+            ReadError::Socket(cause) => Self::failed(
+                FailureKind::Read,
+                format!("{cause}; check that host's shuffle log"),
+                true,
+            ),
+            // The server does this when it lacks any of the request's maps.
+            ReadError::Garbled(error @ FormatError::SplicedReply) => {
+                Self::failed(FailureKind::Server, error, false)
+            }
+            ReadError::Garbled(error) => Self::failed(FailureKind::Data, error, true),
+            ReadError::Fatal(error) => Self::Fatal(error),
+        }
+    }
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Damaged(damage) => Self::failed(FailureKind::Data, damage, true),
+            Refusal::Fatal(error) => Self::Fatal(error),
+        }
+    }
+}
+
+/// Connects and asks for `attempts`. Also returns the hash that the reply must have.
+pub(super) async fn open<N: Network>(
+    network: &N,
+    settings: &Shuffle,
+    host: &str,
+    attempts: &[&str],
+) -> Result<(N::Socket, String), Stop> {
+    let port = port_of(host).expect("it was checked when it was announced");
+    let signed = shuffle::request(
+        host,
+        port,
+        settings.secret(),
+        &settings.job_id,
+        settings.partition,
+        attempts,
+    );
+    let unreachable = |cause: std::io::Error| match cause.raw_os_error() {
+        // The fault is ours. Blaming the map would have a good one rerun.
+        Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN) => Stop::Fatal(Error::system(
+            "connect, for want of a descriptor or a thread (see ulimit)",
+            cause,
+        )),
+        _ => Stop::failed(
+            FailureKind::Connect,
+            format!("cannot connect: {cause}; check that the server is running"),
+            false,
+        ),
+    };
+    let socket = network.open(host, signed.bytes, settings.read_timeout).await;
+    Ok((socket.map_err(unreachable)?, signed.reply_hash))
+}
+
+/// Reads the HTTP head, which must prove that the server knows the secret.
+pub(super) async fn read_head(
+    reader: &mut ReplyReader<'_, impl Socket>,
+    reply_hash: &str,
+) -> Result<(), Stop> {
+    let (kind, problem) = match reader.item(|bytes| shuffle::parse_reply(bytes, reply_hash)).await {
+        Ok(Reply::Ok) => return Ok(()),
+        Ok(Reply::Busy { retry_after }) => return Err(Stop::Fault(Fault::Busy { retry_after })),
+        Ok(Reply::Refused { status: 401 }) => (
+            FailureKind::Handshake,
+            "it answered 401: the secret is wrong, or it does not know this job".into(),
+        ),
+        Ok(Reply::Refused { status: status @ 500.. }) => (
+            FailureKind::Server,
+            format!(
+                "it answered {status}; its output may be missing, so check that host's shuffle log"
+            ),
+        ),
+        Ok(Reply::Refused { status }) => (
+            FailureKind::Handshake,
+            format!("it answered {status}; check that it is a shuffle server"),
+        ),
+        Ok(Reply::WrongHash) => (
+            FailureKind::Handshake,
+            "its ReplyHash is wrong, so it does not have this job's secret".into(),
+        ),
+        Ok(Reply::WrongVersion) => {
+            (FailureKind::Handshake, "it is not a MapReduce shuffle server of version 1.0.0".into())
+        }
+        Err(ReadError::Garbled(error)) => (FailureKind::Handshake, error.to_string()),
+        Err(ReadError::Socket(cause)) => {
+            (FailureKind::Server, format!("no reply: {cause}; check that host's shuffle log"))
+        }
+        Err(ReadError::Fatal(error)) => return Err(Stop::Fatal(error)),
+    };
+    Err(Stop::failed(kind, problem, false))
+}
+
+/// Reads the header of the first of `attempts`.
+///
+/// No checksum covers a header, and one flipped bit can turn an id into its neighbour's. So only the
+/// map that is next in the request is taken, which is the order in which Hadoop answers.
+pub(super) async fn read_header(
+    reader: &mut ReplyReader<'_, impl Socket>,
+    mut attempts: impl Iterator<Item = &str>,
+    partition: u32,
+) -> Result<Lengths, Stop> {
+    let header = reader.item(MapHeader::parse).await.map_err(Stop::in_body)?;
+    match attempts.position(|id| id == header.attempt).filter(|_| header.partition == partition) {
+        Some(0) => Ok(Lengths { stored_bytes: header.stored_bytes, raw_bytes: header.raw_bytes }),
+        Some(_) => Err(Stop::Fault(Fault::OutOfOrder)),
+        None => {
+            let problem = format!(
+                "it sent partition {} of {}, which was not asked for",
+                header.partition, header.attempt
+            );
+            Err(Stop::failed(FailureKind::Data, problem, true))
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The orders in which keys can be merged.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Coder, Key, Numbers, Vectors};
+use crate::format::{KeyFields, Writable};
+
+type Compare = dyn Fn(&[u8], &[u8]) -> Ordering + Send + Sync;
+
+/// The order in which every input is sorted, and in which keys come out.
+///
+/// Keys are compared as they are stored: a Hadoop type in its serialized form, so a `Text` starts
+/// with its length.
+#[derive(Clone)]
+pub struct Order(pub(crate) Kind, pub(crate) Vectors);
+
+#[derive(Clone)]
+pub(crate) enum Kind {
+    Raw,
+    Text,
+    Bytes,
+    Numbers(Numbers),
+    Custom(Arc<Compare>),
+    KeyFields(Arc<KeyFields>, Arc<Compare>),
+}
+
+impl Order {
+    fn new(kind: Kind) -> Self {
+        Self(kind, Vectors::detect())
+    }
+
+    /// Unsigned lexicographic order of the whole key, as `[u8]` has.
+    pub fn raw() -> Self {
+        Self::new(Kind::Raw)
+    }
+
+    /// The order of Hadoop's own comparator for a key type.
+    pub fn of(writable: Writable) -> Self {
+        Self::new(match writable {
+            Writable::Text => Kind::Text,
+            Writable::Bytes => Kind::Bytes,
+            _ => Kind::Numbers(Numbers { writable, decreasing: false }),
+        })
+    }
+
+    /// `LongWritable.DecreasingComparator`.
+    pub fn long_decreasing() -> Self {
+        Self::new(Kind::Numbers(Numbers { writable: Writable::Long, decreasing: true }))
+    }
+
+    /// `KeyFieldBasedComparator`, on `Text` keys. It contradicts itself on some keys. If such keys
+    /// are out of order, a reduce [counts](crate::report::Progress::order_violations) them and goes on.
+    pub fn key_fields(fields: KeyFields) -> Self {
+        if fields.is_text_order() {
+            return Self::of(Writable::Text);
+        }
+        let fields = Arc::new(fields);
+        Self::new(Kind::KeyFields(Arc::clone(&fields), Arc::new(move |a, b| fields.compare(a, b))))
+    }
+
+    /// The caller's total order. It costs a call for each comparison, so where keys can be encoded
+    /// to sort as bytes, [`raw`](Self::raw) is faster.
+    pub fn custom(compare: impl Fn(&[u8], &[u8]) -> Ordering + Send + Sync + 'static) -> Self {
+        Self::new(Kind::Custom(Arc::new(compare)))
+    }
+
+    /// The order of two keys, or `None` if one of them is not of this order's type.
+    pub fn compare(&self, a: &[u8], b: &[u8]) -> Option<Ordering> {
+        with_coder!(self, |coder| {
+            let sort_key = |key| coder.prefix_bytes(key).map(|prefix| key.skip(prefix));
+            Some(coder.order(sort_key(Key::exact(a))?, sort_key(Key::exact(b))?))
+        })
+    }
+
+    /// Whether `key` is of this order's type.
+    pub(crate) fn accepts(&self, key: &[u8]) -> bool {
+        with_coder!(self, |coder| coder.prefix_bytes(Key::exact(key)).is_some())
+    }
+
+    pub(crate) fn fields(&self) -> Option<&Arc<KeyFields>> {
+        if let Kind::KeyFields(fields, _) = &self.0 { Some(fields) } else { None }
+    }
+
+    /// What the keys are, for errors.
+    pub(crate) fn key_name(&self) -> String {
+        match &self.0 {
+            Kind::Raw | Kind::Custom(_) => "key",
+            Kind::Text | Kind::KeyFields(..) => Writable::Text.class_name(),
+            Kind::Bytes => Writable::Bytes.class_name(),
+            Kind::Numbers(numbers) => numbers.writable.class_name(),
+        }
+        .to_owned()
+    }
+
+    /// A key as its owner would recognize it, escaped and cut short.
+    pub(crate) fn quote(&self, key: &[u8]) -> String {
+        let mut printed = Vec::new();
+        crate::format::quote(match &self.0 {
+            Kind::Text | Kind::KeyFields(..) => Writable::Text.payload(key).unwrap_or(key),
+            Kind::Bytes => Writable::Bytes.payload(key).unwrap_or(key),
+            Kind::Numbers(numbers) if numbers.writable.print(key, &mut printed).is_ok() => &printed,
+            _ => key,
+        })
+    }
+}
+
+impl fmt::Debug for Order {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Kind::Raw => f.write_str("Order::raw()"),
+            Kind::Custom(_) => f.write_str("Order::custom(..)"),
+            Kind::KeyFields(..) => f.write_str("Order::key_fields(..)"),
+            Kind::Numbers(Numbers { decreasing: true, .. }) => {
+                f.write_str("Order::long_decreasing()")
+            }
+            _ => write!(f, "Order::of({})", self.key_name()),
+        }
+    }
+}
+
+/// Compiles `body` once for each kind of order, and runs the one that applies.
+macro_rules! with_coder {
+    ($order:expr, |$coder:ident| $body:expr) => {{
+        use std::marker::PhantomData;
+        use $crate::kernel::{ByteOrder, IntPrefix, Kind, NoPrefix, Opaque, VIntPrefix};
+        match &$order.0 {
+            Kind::Raw => {
+                let $coder = &ByteOrder::<NoPrefix>(PhantomData, $order.1);
+                $body
+            }
+            Kind::Text => {
+                let $coder = &ByteOrder::<VIntPrefix>(PhantomData, $order.1);
+                $body
+            }
+            Kind::Bytes => {
+                let $coder = &ByteOrder::<IntPrefix>(PhantomData, $order.1);
+                $body
+            }
+            Kind::Numbers($coder) => $body,
+            kind @ (Kind::Custom(compare) | Kind::KeyFields(_, compare)) => {
+                let writable =
+                    matches!(kind, Kind::KeyFields(..)).then_some($crate::format::Writable::Text);
+                let $coder = &Opaque { compare: &**compare, writable };
+                $body
+            }
+        }
+    }};
+}
+pub(crate) use with_coder;

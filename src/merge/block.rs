@@ -1,0 +1,150 @@
+//! A block: whole records of one input, and the offsets of enough of them to search.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::record::RANK_BYTES;
+use super::window::Credit;
+use crate::format::ifile::{self, Header, Parsed};
+use crate::kernel::prefetch;
+
+pub(crate) struct Block {
+    // The bytes are declared before their credit, so that they are free before anyone is told so.
+    pub(super) bytes: Bytes,
+    /// The map that all records are of, or `None` in a run.
+    pub(super) map: Option<u32>,
+    /// Where it starts among the records of its input. Such a number is a *position*.
+    pub(super) start: u64,
+    /// For each stretch of `1 << mark_shift` bytes, the last record that starts before its end.
+    marks: Box<[u32]>,
+    mark_shift: u32,
+    /// If this is not zero, the block is the start of one long record, whose value lacks so much.
+    pub(super) value_bytes_left: usize,
+    pub(super) credit: Option<Arc<Credit>>,
+}
+
+/// A record that has been found in a block. Offsets are from the block's start.
+#[derive(Clone, Copy)]
+pub(super) struct Found<'a> {
+    pub key: &'a [u8],
+    pub rank: u32,
+    pub header_bytes: usize,
+    pub key_at: usize,
+    pub end: usize,
+}
+
+impl Block {
+    /// A block of one record, or of the start of one.
+    pub(super) fn of_record(bytes: Bytes, map: Option<u32>, value_bytes_left: usize) -> Self {
+        let marks = [0].into();
+        Self { bytes, map, start: 0, marks, mark_shift: 32, value_bytes_left, credit: None }
+    }
+
+    /// Takes whole records off the front of `bytes`, until they make `size_bytes`, and counts them.
+    /// Stops at anything else: a part of a record, the end marker, a key over `key_bytes_max`.
+    pub(super) fn split_off(
+        bytes: &mut Bytes,
+        map: Option<u32>,
+        size_bytes: usize,
+        key_bytes_max: usize,
+        mark_shift: u32,
+    ) -> Option<(Self, u64)> {
+        let size_bytes = size_bytes.min(bytes.len());
+        let mut marks = vec![0; size_bytes.div_ceil(1 << mark_shift)];
+        let (end, records) = match map {
+            Some(_) => walk::<0>(bytes, key_bytes_max, &mut marks, mark_shift),
+            None => walk::<RANK_BYTES>(bytes, key_bytes_max, &mut marks, mark_shift),
+        };
+        // No record starts in a stretch that lies inside a larger one.
+        marks.iter_mut().fold(0, |before, mark| {
+            *mark = before.max(*mark);
+            *mark
+        });
+        let (marks, value_bytes_left, credit) = (marks.into(), 0, None);
+        (records > 0).then(|| {
+            let bytes = bytes.split_to(end);
+            (Self { bytes, map, start: 0, marks, mark_shift, value_bytes_left, credit }, records)
+        })
+    }
+
+    /// The position after its last record.
+    #[inline]
+    pub(super) fn end(&self) -> u64 {
+        self.start + self.bytes.len() as u64
+    }
+
+    /// The offset of a record near `position`: the last to start in or before that position's stretch.
+    #[inline]
+    pub(super) fn mark(&self, position: u64) -> usize {
+        let stretch = ((position - self.start) >> self.mark_shift) as usize;
+        self.marks[stretch.min(self.marks.len() - 1)] as usize
+    }
+
+    /// The record that starts at `offset`.
+    #[inline]
+    pub(super) fn record_at(&self, offset: usize) -> Found<'_> {
+        let record = &self.bytes[offset..];
+        let (tag_bytes, found) = match self.map {
+            Some(_) => (0, header::<0>(record)),
+            None => (RANK_BYTES, header::<RANK_BYTES>(record)),
+        };
+        let (tag, Header { key_bytes, value_bytes, header_bytes }) =
+            found.expect("a block holds whole records");
+        let key_at = offset + tag_bytes + header_bytes;
+        Found {
+            key: &self.bytes[key_at..][..key_bytes],
+            rank: tag.or(self.map).expect("a record has a tag or a map"),
+            header_bytes,
+            key_at,
+            end: key_at + key_bytes + value_bytes - self.value_bytes_left,
+        }
+    }
+}
+
+/// Which of an input's consecutive blocks holds `position`.
+#[inline]
+pub(super) fn index_of(blocks: &[Arc<Block>], position: u64) -> usize {
+    blocks[1..].partition_point(|block| block.start <= position)
+}
+
+/// Marks the records that start in the stretches of `marks`. Returns their end and their number.
+#[inline(never)]
+fn walk<const TAG_BYTES: usize>(
+    bytes: &[u8],
+    key_bytes_max: usize,
+    marks: &mut [u32],
+    mark_shift: u32,
+) -> (usize, u64) {
+    let (mut start, mut records) = (0, 0);
+    while let Some(mark) = marks.get_mut(start >> mark_shift)
+        && let Some((_, header)) = header::<TAG_BYTES>(&bytes[start..])
+    {
+        let end = start + TAG_BYTES + header.header_bytes + header.key_bytes + header.value_bytes;
+        if end > bytes.len() || header.key_bytes > key_bytes_max {
+            break;
+        }
+        prefetch(bytes, end + 1024);
+        (*mark, start, records) = (start as u32, end, records + 1);
+    }
+    (start, records)
+}
+
+/// The rank, in a run, and the header of the record at the front of `record`.
+#[inline(always)]
+pub(super) fn header<const TAG_BYTES: usize>(record: &[u8]) -> Option<(Option<u32>, Header)> {
+    let (tag, record) = record.split_at_checked(TAG_BYTES)?;
+    let header = match *record.first_chunk()? {
+        [key, value] if key | value < 0x80 => {
+            Header { key_bytes: key.into(), value_bytes: value.into(), header_bytes: 2 }
+        }
+        _ => long_header(record)?,
+    };
+    Some((tag.try_into().map(u32::from_le_bytes).ok(), header))
+}
+
+/// A header with a length of 128 or more.
+#[cold]
+fn long_header(record: &[u8]) -> Option<Header> {
+    if let Ok(Parsed::Record(header)) = ifile::parse_header(record) { Some(header) } else { None }
+}

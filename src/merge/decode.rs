@@ -1,0 +1,104 @@
+//! The plain bytes of a segment: its pages as they are, or what a decoder makes of them.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+
+use super::window::Window;
+use super::{Layout, Rules};
+use crate::error::{Error, Result};
+use crate::format::{Codec, Decoder, FormatError};
+use crate::io::Reader;
+use crate::report::{Meter, Wait};
+use crate::task::Signal;
+
+pub(super) struct Plain {
+    reader: Reader,
+    decoding: Option<Box<Decoding>>,
+    /// Whom errors blame. For a run, whose pages have checksums of their own, it means nothing.
+    pub map: u32,
+    pub window: Arc<Window>,
+    signal: Arc<Signal>,
+    meter: Meter,
+}
+
+struct Decoding {
+    decoder: Decoder,
+    input: Bytes,
+    output_bytes: usize,
+    staging_bytes: usize,
+}
+
+impl Plain {
+    pub fn new(
+        reader: Reader,
+        layout: Layout,
+        rules: &Rules,
+        window: Arc<Window>,
+        signal: Arc<Signal>,
+        meter: Meter,
+    ) -> Result<Self> {
+        let map = layout.map().unwrap_or(0);
+        let codec = match layout {
+            Layout::Compressed { state_bytes, .. } => {
+                Some((rules.codec, rules.codec_buffer_bytes, state_bytes))
+            }
+            Layout::Run { is_compressed: true } => {
+                Some((Codec::Lz4, rules.limits.page_bytes as usize, 0))
+            }
+            Layout::Plain { .. } | Layout::Run { .. } => None,
+        };
+        let decoding = |(codec, buffer_bytes, state_bytes): (Codec, usize, usize)| {
+            Ok(Box::new(Decoding {
+                decoder: Decoder::new(codec, buffer_bytes, state_bytes).map_err(malformed(map))?,
+                input: Bytes::new(),
+                output_bytes: codec.output_bytes(buffer_bytes),
+                staging_bytes: codec.staging_bytes(buffer_bytes),
+            }))
+        };
+        Ok(Self { reader, decoding: codec.map(decoding).transpose()?, map, window, signal, meter })
+    }
+
+    /// Whether it is already certain that nothing follows.
+    pub fn has_ended(&self) -> bool {
+        self.decoding.is_none() && self.reader.has_ended()
+    }
+
+    /// The next bytes, which are not empty. There must be room for a block.
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        // A source can go on for long without waiting, which is when a task usually learns of this.
+        if self.signal.is_stopped() {
+            return Err(Error::Cancelled);
+        }
+        let Some(decoding) = &mut self.decoding else {
+            return next_page(&mut self.reader, &self.meter).await;
+        };
+        let Decoding { decoder, input, output_bytes, staging_bytes } = &mut **decoding;
+        let mut staging = self.window.buffers.take(*staging_bytes);
+        loop {
+            let permit = self.window.decoders.acquire().await;
+            let (mut output, mut unread) = (self.window.buffers.take(*output_bytes), &input[..]);
+            let len = decoder.decode(&mut unread, &mut staging, &mut output);
+            input.advance(input.len() - unread.len());
+            if let len @ 1.. = len.map_err(malformed(self.map))? {
+                drop(staging);
+                return Ok(Some(Bytes::from_owner(output).slice(..len)));
+            }
+            drop((output, permit, std::mem::take(input)));
+            match next_page(&mut self.reader, &self.meter).await? {
+                Some(page) => *input = page,
+                None => return decoder.finish().map(|()| None).map_err(malformed(self.map)),
+            }
+        }
+    }
+}
+
+async fn next_page(reader: &mut Reader, meter: &Meter) -> Result<Option<Bytes>> {
+    let cause = if reader.is_on_network() { Wait::Network } else { Wait::Disk };
+    meter.wait(cause, poll_fn(|cx| reader.poll_next(cx))).await
+}
+
+pub(super) fn malformed(map: u32) -> impl Fn(FormatError) -> Error {
+    move |error| Error::Malformed { map, problem: error.to_string() }
+}

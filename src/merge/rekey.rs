@@ -1,0 +1,227 @@
+//! Gives each record of a map output a sort key, so that `KeyFieldBasedComparator` parses it only once.
+//!
+//! ```text
+//! │ lengths │ sort key │ header │ own key │ own value │      the last three are its IFile value
+//! ```
+//!
+//! Invariant: an input's sort keys never fall. Where the comparator contradicts itself, a map may have
+//! put a key too late. That key takes the sort key of the one before it. This depends on nothing but
+//! its own map output, so the merge has a total order and gives the same bytes every time.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+
+use super::Rules;
+use super::block::Block;
+use super::record::{HEADER_BYTES_MAX, OWN_KEY_HEADER_BYTES};
+use super::rules::Reading;
+use super::split::{Load, Splitter};
+use crate::error::{Error, Result};
+use crate::format::{KeyFields, SortKeys, Writable, ifile, quote};
+use crate::kernel::Order;
+use crate::plan::Weight;
+
+pub(super) struct Rekeyer {
+    /// The splitter's blocks, and how much of the first has been rekeyed.
+    unread: VecDeque<Block>,
+    offset: usize,
+    has_ended: bool,
+    /// The start of what a long value lacks, if the splitter has already given that.
+    value: Bytes,
+    keys: Keys,
+    block_bytes: usize,
+    weight: Weight,
+    rules: Arc<Rules>,
+}
+
+struct Keys {
+    map: u32,
+    fields: Arc<KeyFields>,
+    sort_keys: SortKeys,
+    previous: Vec<u8>,
+    /// The sort key of `previous`, whether that is its own, and whether `previous` is regular.
+    sort_key: Vec<u8>,
+    is_own: bool,
+    is_regular: bool,
+    next_sort_key: Vec<u8>,
+    violations: u64,
+}
+
+impl Rekeyer {
+    pub fn new(
+        map: u32,
+        fields: Arc<KeyFields>,
+        reading: Reading,
+        raw_bytes: u64,
+        rules: Arc<Rules>,
+    ) -> Self {
+        let keys = Keys {
+            map,
+            sort_keys: SortKeys::new(Arc::clone(&fields)),
+            fields,
+            previous: Vec::new(),
+            sort_key: Vec::new(),
+            is_own: true,
+            is_regular: true,
+            next_sort_key: Vec::new(),
+            violations: 0,
+        };
+        let (unread, value) = Default::default();
+        let block_bytes = rules.block_bytes(reading, raw_bytes) as usize;
+        let weight = rules.block_weight(reading, raw_bytes);
+        Self { unread, offset: 0, has_ended: false, value, keys, block_bytes, weight, rules }
+    }
+
+    /// How many keys have followed a greater one.
+    pub fn violations(&self) -> u64 {
+        self.keys.violations
+    }
+
+    /// As [`Splitter::load`].
+    pub async fn load(&mut self, splitter: &mut Splitter) -> Result<Load> {
+        let size_bytes = self.block_bytes;
+        let mut out = splitter.plain.window.buffers.take(size_bytes);
+        out.clear();
+        let value_bytes_left = loop {
+            if let Some(value_bytes_left) = self.rekey_unread(&mut out)? {
+                break value_bytes_left;
+            }
+            if self.has_ended {
+                break 0;
+            }
+            let load = splitter.load().await?;
+            self.unread.extend(load.blocks.into_iter().flatten());
+            self.has_ended = load.is_last;
+        };
+
+        let (map, mut bytes) = (Some(self.keys.map), Bytes::from_owner(out));
+        let block = match value_bytes_left {
+            0 => Block::split_off(&mut bytes, map, size_bytes, usize::MAX, self.rules.mark_shift())
+                .map(|(block, _)| block),
+            _ => Some(Block::of_record(bytes, map, value_bytes_left)),
+        };
+        let is_last = self.has_ended && self.unread.is_empty() && value_bytes_left == 0;
+        Ok(Load { blocks: [block, None], weight: self.weight, is_last })
+    }
+
+    /// As [`Splitter::piece`].
+    pub async fn piece(&mut self, splitter: &mut Splitter, left_bytes: usize) -> Result<Bytes> {
+        if self.value.is_empty() {
+            return splitter.piece(left_bytes).await;
+        }
+        Ok(std::mem::take(&mut self.value))
+    }
+
+    /// Appends records to `out`. If it is full, returns how much of its last value is missing.
+    fn rekey_unread(&mut self, out: &mut Vec<u8>) -> Result<Option<usize>> {
+        while let Some(block) = self.unread.front() {
+            while self.offset < block.bytes.len() {
+                let found = block.record_at(self.offset);
+                let value_at = found.key_at + found.key.len();
+                // The sort key is not known yet, so this guess may leave the record to the next buffer.
+                let guess_bytes =
+                    HEADER_BYTES_MAX + OWN_KEY_HEADER_BYTES + found.end - found.key_at;
+                if !out.is_empty()
+                    && (guess_bytes > out.capacity() - out.len() || block.value_bytes_left > 0)
+                {
+                    return Ok(Some(0));
+                }
+                self.keys.parse(found.key, &self.rules)?;
+                let room_bytes = out.capacity() - out.len();
+                let is_whole = guess_bytes + self.keys.longest_sort_key() <= room_bytes
+                    && block.value_bytes_left == 0;
+                if !is_whole && !out.is_empty() {
+                    return Ok(Some(0));
+                }
+
+                let is_regular = self.keys.accept(found.key)?;
+                let own_bytes = found.end - found.key_at + block.value_bytes_left;
+                ifile::encode_header(
+                    self.keys.sort_key.len(),
+                    OWN_KEY_HEADER_BYTES + own_bytes,
+                    out,
+                );
+                out.extend_from_slice(&self.keys.sort_key);
+                out.extend((2 * found.key.len() as u32 + u32::from(!is_regular)).to_le_bytes());
+                self.offset = found.end;
+                if is_whole {
+                    out.extend_from_slice(&block.bytes[found.key_at..found.end]);
+                    continue;
+                }
+                out.extend_from_slice(found.key);
+                self.value = block.bytes.slice(value_at..found.end);
+                let value_bytes_left = self.value.remaining() + block.value_bytes_left;
+                if self.offset == block.bytes.len() {
+                    (_, self.offset) = (self.unread.pop_front(), 0);
+                }
+                return Ok(Some(value_bytes_left));
+            }
+            (_, self.offset) = (self.unread.pop_front(), 0);
+        }
+        Ok(None)
+    }
+}
+
+impl Keys {
+    /// Makes the sort key of `key`, and changes nothing else.
+    #[inline(always)]
+    fn parse(&mut self, key: &[u8], rules: &Rules) -> Result<()> {
+        let map = self.map;
+        self.next_sort_key.clear();
+        if key == self.previous && !key.is_empty() {
+            return Ok(());
+        }
+        if Writable::Text.payload(key).is_none() {
+            let expected = Writable::Text.class_name().into();
+            return Err(Error::WrongKeyType { map, key: quote(key), expected });
+        }
+        let len_max = rules.sort_key_bytes_max();
+        let is_regular = self.sort_keys.append(key, &mut self.next_sort_key, len_max);
+        if self.next_sort_key.len() > len_max {
+            // The fields overlap, and together they are too long.
+            let size_bytes = self.next_sort_key.len() as u64;
+            return Err(Error::KeyTooLarge { map, size_bytes, limit_bytes: len_max as u64 });
+        }
+        self.next_sort_key.push(is_regular.into());
+        Ok(())
+    }
+
+    fn longest_sort_key(&self) -> usize {
+        self.sort_key.len().max(self.next_sort_key.len())
+    }
+
+    /// Makes the key that was just parsed the current one, and returns whether it is regular.
+    #[inline(always)]
+    fn accept(&mut self, key: &[u8]) -> Result<bool> {
+        // A key that repeats the one before has not been parsed.
+        let parsed = self.next_sort_key.pop().map(|is_regular| is_regular == 1);
+        let falls = parsed.is_some() && self.next_sort_key < self.sort_key;
+        let is_regular = parsed.unwrap_or(self.is_regular) && !falls;
+        if !(is_regular && self.is_regular) && !self.previous.is_empty() {
+            self.check_irregular(key, falls)?;
+        }
+        if parsed.is_some() {
+            if !falls {
+                std::mem::swap(&mut self.sort_key, &mut self.next_sort_key);
+            }
+            key.clone_into(&mut self.previous);
+            (self.is_own, self.is_regular) = (!falls, is_regular);
+        }
+        Ok(is_regular)
+    }
+
+    #[cold]
+    fn check_irregular(&mut self, key: &[u8], falls: bool) -> Result<()> {
+        if self.fields.is_disorder(&self.previous, key) {
+            let text = Order::of(Writable::Text);
+            let [previous, key] = [&self.previous, key].map(|key| text.quote(key));
+            return Err(Error::Unsorted { map: self.map, previous, key });
+        }
+        let is_first_fall = falls && self.is_own;
+        self.violations +=
+            u64::from(is_first_fall || self.fields.compare(&self.previous, key).is_gt());
+        Ok(())
+    }
+}

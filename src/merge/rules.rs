@@ -1,0 +1,193 @@
+//! What holds for every merge of one reduce, and what that makes a merge cost in memory.
+
+use std::sync::Arc;
+
+use super::Combiner;
+use super::record::{Entry, HEADER_BYTES_MAX, OWN_KEY_HEADER_BYTES};
+use super::scan::Scanned;
+use crate::format::{Codec, KeyFields};
+use crate::kernel::Order;
+use crate::memory::Limits;
+use crate::plan::{Policy, Shape, Weight};
+
+/// An input's task and queue, and the bookkeeping of two blocks.
+const INPUT_BYTES: u64 = 2048;
+
+/// What a slab holds for each of its inputs: scanned records, a part of the tree, a slice.
+const SLAB_INPUT_BYTES: u64 = size_of::<Scanned>() as u64 + 192;
+
+/// Whether a key belongs to the group of the key before it.
+pub(crate) type Grouping = Arc<dyn Fn(&[u8], &[u8]) -> bool + Send + Sync>;
+
+pub(crate) struct Rules {
+    /// The order of the keys in blocks. Under `key_fields` those are sort keys, in raw order.
+    pub order: Order,
+    /// If this is set, map outputs are [rekeyed](super::rekey) as they are read.
+    pub key_fields: Option<Arc<KeyFields>>,
+    pub grouping: Option<Grouping>,
+    pub combiner: Option<Combiner>,
+    pub codec: Codec,
+    pub codec_buffer_bytes: usize,
+    pub limits: Limits,
+}
+
+/// How an input's bytes become blocks.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Reading {
+    pub on_disk: bool,
+    /// The size of a decoder's output, or zero.
+    pub decoded_bytes: u64,
+    pub is_rekeyed: bool,
+}
+
+impl Reading {
+    /// The most that an input can hold. The raw length of a compressed one is only what its sender said.
+    fn bound(self, raw_bytes: u64) -> u64 {
+        if self.decoded_bytes == 0 { raw_bytes } else { u64::MAX }
+    }
+}
+
+impl Rules {
+    pub fn new(order: &Order, limits: Limits) -> Self {
+        let key_fields = order.fields().cloned();
+        Self {
+            order: if key_fields.is_some() { Order::raw() } else { order.clone() },
+            key_fields,
+            grouping: None,
+            combiner: None,
+            codec: Codec::None,
+            codec_buffer_bytes: Codec::BUFFER_BYTES,
+            limits,
+        }
+    }
+
+    /// The longest key in a block. A sort key has a few bytes for each field that its key has not.
+    pub(super) fn sort_key_bytes_max(&self) -> usize {
+        let key_bytes = self.limits.key_bytes_max as usize;
+        if self.key_fields.is_some() { key_bytes * 3 / 2 } else { key_bytes }
+    }
+
+    /// The most that is copied to make a record whole that straddles two pages. It always covers the key.
+    pub(super) fn stitch_bytes(&self) -> usize {
+        let own_key_bytes = OWN_KEY_HEADER_BYTES + self.limits.key_bytes_max as usize;
+        HEADER_BYTES_MAX
+            + self.sort_key_bytes_max()
+            + if self.key_fields.is_some() { own_key_bytes } else { 0 }
+    }
+
+    /// A stitched record up to this size is an ordinary allocation. Larger ones use the window's buffers.
+    pub(super) fn small_stitch_bytes(&self) -> usize {
+        self.limits.page_bytes as usize / 64
+    }
+
+    /// The most that one record of a plain input of `raw_bytes` takes, with its sort key.
+    fn rekeyed_record_bytes(&self, raw_bytes: u64) -> u64 {
+        let specs = self.key_fields.as_ref().map_or(0, |fields| fields.specs() as u64);
+        raw_bytes.saturating_add(32).saturating_mul(1 + 2 * specs)
+    }
+
+    /// A block knows where one record starts in each stretch of two to the power of this many bytes.
+    pub(super) fn mark_shift(&self) -> u32 {
+        (self.limits.page_bytes.ilog2() - 4).min(8)
+    }
+
+    /// Enough entries to make what is done for each batch vanish, and few enough for the first cache.
+    pub(super) fn batch_len(&self) -> usize {
+        (self.limits.page_bytes as usize / 128).min(384)
+    }
+
+    /// The most bytes of records in a block that is not one long record.
+    pub(super) fn block_bytes(&self, reading: Reading, raw_bytes: u64) -> u64 {
+        match reading {
+            Reading { is_rekeyed: true, .. } => (self.limits.page_bytes)
+                .max(self.stitch_bytes() as u64)
+                .min(self.rekeyed_record_bytes(reading.bound(raw_bytes))),
+            Reading { decoded_bytes: 0, .. } => self.limits.page_bytes,
+            Reading { decoded_bytes, .. } => decoded_bytes,
+        }
+    }
+
+    /// What a block holds on to, apart from a large stitched record.
+    pub(super) fn block_weight(&self, reading: Reading, raw_bytes: u64) -> Weight {
+        let (block_bytes, raw_bytes) =
+            (self.block_bytes(reading, raw_bytes), reading.bound(raw_bytes));
+        let marked_bytes =
+            if reading.is_rekeyed { block_bytes } else { block_bytes.min(raw_bytes) };
+        let marks_bytes = (marked_bytes >> self.mark_shift()) * 4;
+        let has_buffer = reading.is_rekeyed || reading.decoded_bytes > 0;
+        Weight {
+            pages: u64::from(reading.on_disk && !has_buffer),
+            heap_bytes: u64::from(has_buffer) * block_bytes
+                + marks_bytes
+                + raw_bytes.min(self.small_stitch_bytes() as u64),
+        }
+    }
+
+    /// The shape of a segment of many pages, none of them resident, apart from a codec's state.
+    pub fn shape(&self, reading: Reading, raw_bytes: u64) -> Shape {
+        let block = self.block_weight(reading, raw_bytes);
+        let stitch_bytes = reading.bound(raw_bytes).min(self.stitch_bytes() as u64);
+        // Rekeying holds the block that it reads, a key and two sort keys.
+        let rekeying_bytes = u64::from(reading.is_rekeyed) * {
+            let keys_bytes =
+                self.rekeyed_record_bytes(reading.bound(raw_bytes)).min(self.stitch_bytes() as u64);
+            self.block_weight(Reading { is_rekeyed: false, ..reading }, raw_bytes).heap_bytes
+                + 2 * keys_bytes
+        };
+        Shape {
+            raw_bytes,
+            on_disk: reading.on_disk,
+            own: Weight {
+                pages: reading.on_disk.into(),
+                heap_bytes: INPUT_BYTES + block.heap_bytes + stitch_bytes + rekeying_bytes,
+            },
+            block,
+            block_bytes: self.block_bytes(reading, raw_bytes),
+            ..Shape::default()
+        }
+    }
+
+    /// How this job's map outputs are read.
+    pub fn map_reading(&self, on_disk: bool, is_compressed: bool) -> Reading {
+        let decoded_bytes = self.codec.output_bytes(self.codec_buffer_bytes) as u64;
+        let is_rekeyed = self.key_fields.is_some();
+        Reading { on_disk, decoded_bytes: u64::from(is_compressed) * decoded_bytes, is_rekeyed }
+    }
+
+    pub(super) fn run_reading(&self, on_disk: bool, is_compressed: bool) -> Reading {
+        let decoded_bytes = u64::from(is_compressed) * self.limits.page_bytes;
+        Reading { on_disk, decoded_bytes, is_rekeyed: false }
+    }
+
+    pub fn policy(&self, maps: u32, merge_factor: usize) -> Policy {
+        let (page_bytes, stitch_bytes) = (self.limits.page_bytes, self.stitch_bytes() as u64);
+        let policy = |compresses_runs: bool| {
+            let staging_bytes = self.codec.staging_bytes(self.codec_buffer_bytes) as u64;
+            Policy {
+                maps,
+                page_bytes,
+                merge_factor,
+                memory_fan_in: (page_bytes as usize / 256).clamp(4, 1024),
+                threads: self.limits.threads,
+                has_combiner: self.combiner.is_some(),
+                compresses_runs,
+                // The horizon, and the start of a long record or the key of the caller's group.
+                merge_heap_bytes: 2 * stitch_bytes,
+                // A batch, a horizon, and the second buffer of a decoder that gathers a chunk.
+                slot_heap_bytes: (self.batch_len() * size_of::<Entry>()) as u64
+                    + stitch_bytes
+                    + staging_bytes.max(u64::from(compresses_runs) * page_bytes),
+                slab_input_bytes: SLAB_INPUT_BYTES,
+                run_writer_bytes: (u64::from(compresses_runs)
+                    + 2 * u64::from(self.combiner.is_some()))
+                    * page_bytes,
+                map_shape: self.shape(self.map_reading(true, self.codec != Codec::None), u64::MAX),
+                run_shape: self.shape(self.run_reading(true, compresses_runs), u64::MAX),
+            }
+        };
+        // A job that compresses its map outputs has chosen to spend CPU time on less I/O.
+        let compressing = policy(self.codec != Codec::None);
+        let has_room = compressing.smallest_merge_bytes() <= self.limits.merge_floor_bytes;
+        if has_room { compressing } else { policy(false) }
+    }
+}

@@ -1,0 +1,196 @@
+//! One slab's task: it finds the slab's two ends, merges it, marks its groups and feeds a worker.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::Rules;
+use super::cursors::{Extent, SlabMerge};
+use super::cut::{Slab, Slice};
+use super::horizon::{Horizon, find_disorder};
+use super::record::{Entry, split_rekeyed};
+use super::scan::Scanner;
+use super::window::Window;
+use super::worker::{Batch, LongRecord, Part, Records, Worker};
+use crate::error::{Error, Result};
+use crate::kernel::{DIFFERS, starts_key};
+use crate::report::{Meter, Tally, Wait};
+use crate::task::Signal;
+use crate::task::queue::Sender;
+
+/// What the slabs of one merge share.
+pub(super) struct Shared {
+    pub rules: Arc<Rules>,
+    pub signal: Arc<Signal>,
+    pub meter: Meter,
+    /// Counts what the final merge produces. Other merges have none.
+    pub tally: Option<Arc<Tally>>,
+    pub _window: Arc<Window>,
+}
+
+/// A part, or `None` for the slab's end. A queue that closes without that belongs to a stopped reduce.
+pub(super) type Message<W> = Result<Option<Part<<W as Worker>::Chunk>>, <W as Worker>::Error>;
+
+pub(super) async fn run<W: Worker>(
+    mut slab: Slab,
+    mut worker: W,
+    shared: &Shared,
+    out: Sender<Message<W>>,
+) {
+    slab.sources.drain(..).for_each(Waker::wake);
+    let end = merge(&slab, &mut worker, shared, &out).await;
+    // The consumer of a long record waits for its source, which may need these blocks' room.
+    drop((slab, worker));
+    match end {
+        Ok(long_record) => {
+            if let Some(record) = long_record {
+                tracing::trace!(reason = "a long record ends a slab");
+                out.send(Ok(Some(Part::Long(record)))).await;
+            }
+            out.send(Ok(None)).await;
+        }
+        Err(error) => out.send(Err(error)).await,
+    }
+}
+
+/// Sends every record but a long one at the end, which it returns.
+async fn merge<W: Worker>(
+    slab: &Slab,
+    worker: &mut W,
+    shared: &Shared,
+    out: &Sender<Message<W>>,
+) -> Result<Option<LongRecord>, W::Error> {
+    let (rules, blocks) = (&*shared.rules, &slab.blocks);
+    let is_rekeyed = rules.key_fields.is_some();
+    // A grouping is asked about every two neighbours, even equal ones.
+    let needs_groups = shared.tally.is_some() || rules.combiner.is_some();
+    let compares_neighbours = needs_groups && (is_rekeyed || rules.grouping.is_some());
+    let scanner =
+        Scanner { repeats_max: if compares_neighbours { 0 } else { worker.repeats_max() } };
+    let mut merge = SlabMerge::new(blocks, &extents(slab, rules)?, scanner, &rules.order)?;
+    let send = |part| shared.meter.wait(Wait::Output, out.send(Ok(Some(part))));
+
+    let mut batch = vec![Entry::default(); rules.batch_len()];
+    let (mut last, mut long_record, mut totals) = (None, None, [0; 3]);
+    while let mut len @ 1.. = merge.fill(&mut batch)? {
+        if shared.signal.is_stopped() {
+            return Err(Error::Cancelled.into());
+        }
+        if last.is_none()
+            && let Some(horizon) = &slab.after
+        {
+            follow(horizon, &mut batch[0], slab, rules)?;
+        }
+        if compares_neighbours {
+            mark_groups(&mut batch[..len], last, slab, shared);
+        }
+        last = Some(batch[len - 1]);
+        if shared.tally.is_some() {
+            let more = Records { entries: &batch[..len], blocks, is_rekeyed }.totals();
+            totals = [0, 1, 2].map(|index| totals[index] + more[index]);
+        }
+        // The long record is the slab's last, unless another input is about to be found unsorted.
+        if let Some((block, inlet)) = &slab.long_record
+            && let Some(index) =
+                batch[..len].iter().position(|entry| entry.block as usize == *block)
+        {
+            let records = Records { entries: &batch[index..len], blocks, is_rekeyed };
+            (long_record, len) = (Some(LongRecord::new(records, Arc::clone(inlet))), index);
+        }
+
+        let mut records = Records { entries: &batch[..len], blocks, is_rekeyed };
+        while records.len() > 0 {
+            let taken = worker.take(records)?;
+            records = records.skip(taken);
+            if taken == 0 {
+                let part = worker.flush().unwrap_or_else(|| {
+                    let batch = Batch::of_first(records);
+                    records = records.skip(1);
+                    Part::Records(batch)
+                });
+                send(part).await;
+            }
+        }
+    }
+    if let Some(part) = worker.flush() {
+        send(part).await;
+    }
+    if let Some(tally) = &shared.tally {
+        let long_bytes = long_record.as_ref().map_or(0, |record| record.value_bytes_left as u64);
+        tally.update(|progress| {
+            progress.records += totals[0];
+            progress.groups += totals[1];
+            progress.record_bytes += totals[2] + long_bytes;
+        });
+    }
+    Ok(long_record)
+}
+
+/// Searches each slice for its two ends, and leaves out those that are empty.
+fn extents(slab: &Slab, rules: &Rules) -> Result<Vec<Extent>> {
+    let mut extents = Vec::with_capacity(slab.slices.len());
+    for Slice { blocks, from, to } in &slab.slices {
+        let own = &slab.blocks[blocks.clone()];
+        let [start, end] = [(&slab.after, from), (&slab.until, to)].map(|(horizon, boundary)| {
+            horizon
+                .as_ref()
+                .map_or(Ok(boundary.start), |horizon| horizon.locate(own, boundary.clone(), rules))
+        });
+        let positions = start?..end?;
+        if positions.start > positions.end {
+            let after = slab.after.as_ref().expect("the first slab starts at the start");
+            return Err(find_disorder(own, from.start, after, &rules.order));
+        }
+        if !positions.is_empty() {
+            extents.push(Extent { blocks: blocks.clone(), positions });
+        }
+    }
+    Ok(extents)
+}
+
+/// Compares a slab's first record with the record before it, which no tree has done.
+fn follow(horizon: &Horizon, first: &mut Entry, slab: &Slab, rules: &Rules) -> Result<()> {
+    let key = first.record(&slab.blocks[first.block as usize].bytes).key;
+    let order = rules.order.compare(&horizon.key, key).expect("both keys have been checked");
+    if order.is_gt() {
+        let [previous, key] = [&horizon.key, key].map(|key| rules.order.quote(key));
+        return Err(Error::Unsorted { map: first.rank, previous, key });
+    }
+    if order.is_eq() {
+        tracing::trace!(reason = "a group crosses a cut");
+    }
+    first.code = if order.is_lt() { DIFFERS } else { first.rank.into() };
+    Ok(())
+}
+
+/// Overrules the tree on where groups start. As in Hadoop's new API, each key is compared with the one
+/// just before it, which for the first of `entries` is `last` or the horizon.
+fn mark_groups(entries: &mut [Entry], last: Option<Entry>, slab: &Slab, shared: &Shared) {
+    let Rules { grouping, key_fields, .. } = &*shared.rules;
+    // A record's own key, and whether it is irregular.
+    let own_key = |entry: &Entry| {
+        let record = entry.record(&slab.blocks[entry.block as usize].bytes);
+        let rekeyed = key_fields.as_ref().map(|_| split_rekeyed(record.value));
+        rekeyed.map_or((record.key, false), |(key, _, is_irregular)| (key, is_irregular))
+    };
+    let horizon = slab.after.as_deref().map(|horizon| match &horizon.own_key {
+        Some((key, is_irregular)) => (&key[..], *is_irregular),
+        None => (&horizon.key[..], false),
+    });
+    let mut previous = last.as_ref().map(own_key).or(horizon);
+    for entry in entries {
+        let (key, is_irregular) = own_key(entry);
+        let Some((previous, was_irregular)) = previous.replace((key, is_irregular)) else {
+            continue;
+        };
+        let starts_group = match (grouping, key_fields) {
+            (Some(same_group), _) if shared.tally.is_some() => !same_group(previous, key),
+            // A combiner must join neither different keys nor different groups.
+            (Some(same_group), _) => starts_key(entry.code) || !same_group(previous, key),
+            (None, Some(fields)) if is_irregular || was_irregular => {
+                fields.compare(previous, key).is_ne()
+            }
+            (None, _) => continue,
+        };
+        entry.code = if starts_group { DIFFERS } else { 0 };
+    }
+}

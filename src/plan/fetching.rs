@@ -1,0 +1,58 @@
+//! What is worth doing while maps are still arriving.
+
+use super::{DISK, Kind, MEMORY, Plan, Planner, Room};
+
+impl Planner {
+    pub(super) fn while_fetching(&self, room: &Room) -> Option<Plan> {
+        if self.running[MEMORY] < self.policy.threads
+            && let Some(plan) =
+                self.spill(self.shortfall(room), room).or_else(|| self.gather_tiny(room))
+        {
+            return Some(plan);
+        }
+        self.merge_a_tier(room)
+    }
+
+    /// Merges tiny segments in memory, so that they never pile up.
+    fn gather_tiny(&self, room: &Room) -> Option<Plan> {
+        let (segments, fan_in) = (&self.by_size[MEMORY], self.policy.memory_fan_in);
+        if segments.len() < 2 * fan_in {
+            return None;
+        }
+        let mut sizes = segments.iter().map(|&(raw_bytes, _)| raw_bytes);
+        let total_bytes: u64 = sizes.by_ref().take(fan_in).sum();
+        if sizes.next()? > self.policy.page_bytes / 4 || total_bytes > room.data / 2 {
+            return None;
+        }
+        self.merge(
+            Kind::MemoryToMemory,
+            "many tiny segments",
+            self.smallest(MEMORY).take(fan_in),
+            room.work,
+        )
+        .filter(|plan| plan.inputs.len() > 1)
+    }
+
+    /// Merges runs that the final merge certainly cannot all take. They must be of like
+    /// size, or the same records would be rewritten again and again.
+    fn merge_a_tier(&self, room: &Room) -> Option<Plan> {
+        let runs = &self.by_size[DISK];
+        let fan_in = self.pass_fan_in(room.work_floor);
+        let surplus = (runs.len() + self.running[DISK])
+            .saturating_sub(self.policy.final_fan_in(room, &self.policy.run_shape));
+        if surplus + 1 < fan_in || self.running[DISK] >= self.policy.threads.div_ceil(2) {
+            return None;
+        }
+        let first = runs
+            .iter()
+            .zip(runs.iter().skip(fan_in - 1))
+            .position(|(least, most)| most.0 <= 3 * least.0)?;
+        let plan = self.merge(
+            Kind::DiskToDisk,
+            "runs outnumber the fan-in",
+            self.smallest(DISK).skip(first).take(fan_in),
+            room.work,
+        )?;
+        (plan.inputs.len() > fan_in / 2).then_some(plan)
+    }
+}

@@ -1,0 +1,160 @@
+//! Decides the next spill or merge from sizes and the budget. Performs no I/O.
+//!
+//! Call [`Planner::poll_step`] after every change. If it names work, charge its memory, call
+//! [`Planner::handle_start`], and later [`Planner::handle_finish`].
+//!
+//! Invariant: while a fetch is short of memory and a segment is resident, something is being
+//! spilled. After the last map, every step lowers the resident bytes, the number of segments, or
+//! the number of costly ones, so the final merge is always reached.
+
+mod fetching;
+mod finishing;
+mod policy;
+mod shape;
+mod spilling;
+mod step;
+#[cfg(test)]
+mod tests;
+mod width;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub(crate) use policy::Policy;
+pub(crate) use shape::{Shape, Weight};
+pub(crate) use step::{FinalPlan, Kind, Plan, SegmentId, Step};
+pub(crate) use width::Width;
+
+use crate::memory::Room;
+
+pub(crate) struct Planner {
+    policy: Policy,
+    /// The segments that no merge is using.
+    idle: BTreeMap<SegmentId, Shape>,
+    /// The same, smallest first: those wholly in memory, and the others.
+    by_size: [BTreeSet<(u64, SegmentId)>; 2],
+    next_id: SegmentId,
+    maps_left: u32,
+    /// Of the maps so far, counting only what stayed in memory.
+    arrived_bytes: u64,
+    /// Of the maps so far, as they were stored and without compression.
+    stored_bytes: u64,
+    raw_bytes: u64,
+    has_spilled: bool,
+    /// The idle segments that hold a connection, and whether a server needs those back.
+    connected: BTreeSet<SegmentId>,
+    is_server_full: bool,
+    /// How many plans are running on the in-memory merger and on the disk merger.
+    running: [usize; 2],
+    /// What those plans have charged, and the resident bytes that they will free.
+    working_bytes: u64,
+    freeing_bytes: u64,
+}
+
+/// The two sides of `by_size` and `running`.
+const MEMORY: usize = 0;
+const DISK: usize = 1;
+
+impl Planner {
+    pub fn new(policy: Policy) -> Self {
+        Self {
+            policy,
+            idle: BTreeMap::new(),
+            by_size: Default::default(),
+            next_id: 0,
+            maps_left: policy.maps,
+            arrived_bytes: 0,
+            stored_bytes: 0,
+            raw_bytes: 0,
+            has_spilled: false,
+            connected: BTreeSet::new(),
+            is_server_full: false,
+            working_bytes: 0,
+            running: [0; 2],
+            freeing_bytes: 0,
+        }
+    }
+
+    /// A map is done. It has no segment if it was empty.
+    pub fn handle_map(&mut self, shape: Option<Shape>) -> Option<SegmentId> {
+        self.maps_left -= 1;
+        self.arrived_bytes += shape?.resident_bytes;
+        shape.map(|shape| self.insert(shape))
+    }
+
+    /// Notes a map's `partLength` and `rawLength`.
+    pub fn handle_lengths(&mut self, stored_bytes: u64, raw_bytes: u64) {
+        self.stored_bytes = self.stored_bytes.saturating_add(stored_bytes);
+        self.raw_bytes = self.raw_bytes.saturating_add(raw_bytes);
+    }
+
+    /// A server has turned a fetch away, perhaps because of the connections that segments hold.
+    pub fn handle_full_server(&mut self) {
+        self.is_server_full = true;
+    }
+
+    pub fn handle_start(&mut self, plan: &Plan) {
+        for id in &plan.inputs {
+            let shape = self.idle.remove(id).expect("a plan's inputs are idle");
+            self.by_size[usize::from(shape.on_disk)].remove(&(shape.raw_bytes, *id));
+            self.connected.remove(id);
+        }
+        self.running[usize::from(plan.kind == Kind::DiskToDisk)] += 1;
+        self.working_bytes += plan.total.bytes(self.policy.page_bytes);
+        self.freeing_bytes += plan.freed_bytes;
+        self.has_spilled |= !matches!(plan.kind, Kind::MemoryToMemory | Kind::Stage);
+    }
+
+    pub fn handle_finish(&mut self, plan: &Plan, output: Shape) -> SegmentId {
+        self.running[usize::from(plan.kind == Kind::DiskToDisk)] -= 1;
+        self.working_bytes -= plan.total.bytes(self.policy.page_bytes);
+        self.freeing_bytes -= plan.freed_bytes;
+        self.insert(output)
+    }
+
+    /// Whether so many small segments wait for a busy merger that the fetcher should pause.
+    pub fn is_behind(&self) -> bool {
+        self.running[MEMORY] > 0 && self.by_size[MEMORY].len() >= 8 * self.policy.memory_fan_in
+    }
+
+    /// Whether memory that is freed elsewhere could change the next step.
+    pub fn is_short_of_memory(&self, room: &Room) -> bool {
+        self.maps_left == 0 || self.shortfall(room) > 0 || self.must_stage().is_some()
+    }
+
+    pub fn poll_step(&self, room: &Room) -> Step {
+        if let Some(id) = self.must_stage() {
+            let plan = Self::copy(Kind::Stage, "a server limits its connections", id, [1, 3]);
+            let has_room = plan.total.bytes(self.policy.page_bytes) <= room.work;
+            return if has_room && self.running[MEMORY] < self.policy.threads {
+                Step::Run(plan)
+            } else {
+                Step::Wait
+            };
+        }
+        if self.maps_left == 0 {
+            self.after_last_map(room)
+        } else {
+            self.while_fetching(room).map_or(Step::Wait, Step::Run)
+        }
+    }
+
+    fn must_stage(&self) -> Option<SegmentId> {
+        self.connected.first().copied().filter(|_| self.is_server_full)
+    }
+
+    fn insert(&mut self, shape: Shape) -> SegmentId {
+        self.next_id += 1;
+        self.idle.insert(self.next_id, shape);
+        self.connected.extend((shape.socket_bytes > 0).then_some(self.next_id));
+        self.by_size[usize::from(shape.on_disk)].insert((shape.raw_bytes, self.next_id));
+        self.next_id
+    }
+
+    fn is_running(&self) -> bool {
+        self.running != [0; 2]
+    }
+
+    fn smallest(&self, side: usize) -> impl Iterator<Item = SegmentId> + Clone {
+        self.by_size[side].iter().map(|&(_, id)| id)
+    }
+}

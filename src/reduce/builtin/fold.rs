@@ -1,0 +1,191 @@
+//! The reducers that make one value of each group, `count` and `sum`, on many cores.
+//!
+//! A group can cross any number of chunks. So a worker formats only the groups that start and end in
+//! its chunk. Of those at its two ends it gives partial totals, which the [`Joiner`] adds up in order.
+
+use std::io::Write;
+
+use super::{ReducerError, SumError};
+use crate::memory::Buffer;
+use crate::merge::{Chunks, Part, REPEATS_MAX, Records, Worker};
+use crate::reduce::groups::Item;
+use crate::reduce::output::{Formatter, Sink};
+
+/// No serialized total is longer.
+const TOTAL_BYTES_MAX: usize = 128;
+
+/// Makes one value of a group's many.
+pub(super) trait Total: Clone + Send + 'static {
+    fn add(&mut self, key: &[u8], value: &[u8]) -> Result<(), SumError>;
+
+    /// Appends the serialized result, and starts over.
+    fn take(&mut self, out: &mut Vec<u8>);
+
+    /// Adds what [`take`](Self::take) gave for other values of the group.
+    fn add_partial(&mut self, key: &[u8], partial: &[u8]) -> Result<(), SumError> {
+        self.add(key, partial)
+    }
+
+    /// Adds each record of the entry at `index`.
+    #[inline(always)]
+    fn add_entry(&mut self, records: Records<'_>, index: usize) -> Result<(), SumError> {
+        records.try_for_each_of(index, |record| self.add(record.key, record.value))
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Count(i64);
+
+impl Total for Count {
+    #[inline]
+    fn add(&mut self, _: &[u8], _: &[u8]) -> Result<(), SumError> {
+        self.0 += 1;
+        Ok(())
+    }
+
+    #[inline]
+    fn take(&mut self, out: &mut Vec<u8>) {
+        out.extend(std::mem::take(&mut self.0).to_be_bytes());
+    }
+
+    fn add_partial(&mut self, _: &[u8], partial: &[u8]) -> Result<(), SumError> {
+        self.0 += i64::from_be_bytes(partial.try_into().expect("a count has eight bytes"));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn add_entry(&mut self, records: Records<'_>, index: usize) -> Result<(), SumError> {
+        self.0 += records.first(index).1 as i64;
+        Ok(())
+    }
+}
+
+/// What a worker makes of some consecutive records.
+pub(super) struct Folded {
+    /// The total of the first records, if their group has started before.
+    head: Option<Vec<u8>>,
+    /// The groups that start and end here, formatted.
+    lines: Buffer<u8>,
+    /// The key and the total so far of the last group that starts here.
+    tail: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+pub(super) struct Fold<T> {
+    total: T,
+    formatter: Formatter,
+    chunks: Chunks<u8>,
+    /// The total in it is that of its last group. That is the head's until it has a tail.
+    open: Option<Folded>,
+}
+
+impl<T: Total> Fold<T> {
+    pub fn new(total: T, formatter: Formatter, chunks: Chunks<u8>) -> Self {
+        Self { total, formatter, chunks, open: None }
+    }
+}
+
+impl<T: Total> Clone for Fold<T> {
+    fn clone(&self) -> Self {
+        Self::new(self.total.clone(), self.formatter.clone(), self.chunks.clone())
+    }
+}
+
+impl<T: Total> Worker for Fold<T> {
+    type Chunk = Folded;
+    type Error = ReducerError;
+
+    fn repeats_max(&self) -> u8 {
+        REPEATS_MAX
+    }
+
+    fn take(&mut self, records: Records<'_>) -> Result<usize, ReducerError> {
+        let Self { total, formatter, chunks, open } = self;
+        let Folded { head, lines, tail } =
+            open.get_or_insert_with(|| Folded { head: None, lines: chunks.take(), tail: None });
+        let line_bytes_max = |key: &[u8]| formatter.bytes_max(1, key.len() + TOTAL_BYTES_MAX);
+        // The key of the open group, which is copied only if that outlasts these records.
+        let (saved_key, mut result) =
+            tail.take().map_or_else(Default::default, |(key, result)| (Some(key), result));
+        let (mut key, mut taken) = (saved_key.as_deref(), 0);
+        while taken < records.len() {
+            let (first, _) = records.first(taken);
+            if first.starts_group {
+                if lines.len() + key.map_or(0, line_bytes_max) + line_bytes_max(first.key)
+                    > chunks.len
+                {
+                    break;
+                }
+                if let Some(key) = key {
+                    result.clear();
+                    total.take(&mut result);
+                    formatter.append(key, &result, lines)?;
+                } else if let Some(head) = head {
+                    total.take(head);
+                }
+                key = Some(first.key);
+            } else if key.is_none() {
+                head.get_or_insert_default();
+            }
+            total.add_entry(records, taken)?;
+            taken += 1;
+        }
+        *tail = key.map(|key| (key.to_vec(), result));
+        Ok(taken)
+    }
+
+    fn flush(&mut self) -> Option<Part<Folded>> {
+        let mut folded = self.open.take()?;
+        let partial = folded.tail.as_mut().map(|(_, partial)| partial).or(folded.head.as_mut())?;
+        partial.clear();
+        self.total.take(partial);
+        Some(Part::Chunk(folded))
+    }
+}
+
+/// Puts the groups that cross chunks together, and writes everything in order.
+pub(super) struct Joiner<'a, T, W: Write> {
+    total: T,
+    /// The key of the open group, if there is one.
+    key: Option<Vec<u8>>,
+    result: Vec<u8>,
+    sink: &'a mut Sink<W>,
+}
+
+impl<'a, T: Total, W: Write> Joiner<'a, T, W> {
+    pub fn new(total: T, sink: &'a mut Sink<W>) -> Self {
+        Self { total, key: None, result: Vec::new(), sink }
+    }
+
+    #[inline]
+    pub fn take(&mut self, item: Item<'_, Folded>) -> Result<(), ReducerError> {
+        match item {
+            Item::Record(record) => {
+                if record.starts_group {
+                    self.end_group()?;
+                    record.key.clone_into(self.key.get_or_insert_default());
+                }
+                self.total.add(record.key, record.value)?;
+            }
+            Item::Chunk(Folded { head, lines, tail }) => {
+                if let Some(partial) = head {
+                    self.total
+                        .add_partial(self.key.as_ref().expect("the group has started"), &partial)?;
+                }
+                if let Some((key, partial)) = tail {
+                    self.end_group()?;
+                    self.sink.write_formatted(&lines)?;
+                    self.total.add_partial(self.key.insert(key), &partial)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the open group, if there is one.
+    pub fn end_group(&mut self) -> Result<(), ReducerError> {
+        let Some(key) = &self.key else { return Ok(()) };
+        self.result.clear();
+        self.total.take(&mut self.result);
+        Ok(self.sink.write(key, &self.result)?)
+    }
+}

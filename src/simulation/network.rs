@@ -1,0 +1,336 @@
+//! Shuffle servers in memory: sound ones that have a few mishaps, and ones that are sick for good.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+
+use super::data::Segment;
+use super::world::World;
+use crate::fetch::shuffle::network::{Network, Socket};
+use crate::format::shuffle::{self, MapHeader, REQUEST_LINE_MAX};
+use crate::memory::Page;
+
+pub const SECRET: &[u8] = b"simulated secret";
+pub const PARTITION: u32 = 3;
+pub const PORT: u16 = 13562;
+
+/// A reduce that cannot have maps rerun forgives an attempt only so many replies that are wrong.
+const WRONG_REPLIES_MAX: u32 = 3;
+
+/// What goes wrong with one request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mishap {
+    Refused,
+    Silent,
+    Cut,
+    Stalled,
+    Busy,
+    ServerError,
+    SplicedError,
+    Unauthorized,
+    WrongHash,
+    EndlessHead,
+    Reordered,
+    /// A header has the id of another map of the request.
+    NeighboursId,
+    WrongMap,
+    WrongPartition,
+    AbsurdLength,
+    FlippedBit,
+    DamagedSegment,
+}
+
+impl Mishap {
+    pub const ALL: [Self; 17] = [
+        Self::Refused,
+        Self::Silent,
+        Self::Cut,
+        Self::Stalled,
+        Self::Busy,
+        Self::ServerError,
+        Self::SplicedError,
+        Self::Unauthorized,
+        Self::WrongHash,
+        Self::EndlessHead,
+        Self::Reordered,
+        Self::NeighboursId,
+        Self::WrongMap,
+        Self::WrongPartition,
+        Self::AbsurdLength,
+        Self::FlippedBit,
+        Self::DamagedSegment,
+    ];
+
+    /// Whether the reply is wrong, as opposed to late or short.
+    fn is_wrong_reply(self) -> bool {
+        !matches!(
+            self,
+            Self::Refused
+                | Self::Silent
+                | Self::Cut
+                | Self::Stalled
+                | Self::Busy
+                | Self::ServerError
+                | Self::Reordered
+        )
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Host {
+    pub latency_us: usize,
+    pub down_for: Duration,
+    /// How many requests go wrong before all is well.
+    pub mishaps: u32,
+    pub wrong_replies: u32,
+    /// What happens to every request.
+    pub sickness: Option<Mishap>,
+    /// Beyond this many open connections, it answers 429.
+    pub connections_max: Option<usize>,
+    /// It closes a connection that has not been read for this long.
+    pub idle_for_max: Option<Duration>,
+    pub connections: Rc<()>,
+}
+
+impl Host {
+    pub fn with_mishaps(mishaps: u32, maps_can_rerun: bool) -> Self {
+        let wrong_replies = if maps_can_rerun { mishaps } else { WRONG_REPLIES_MAX };
+        Self { mishaps, wrong_replies, ..Self::default() }
+    }
+
+    fn next_mishap(&mut self, world: &World) -> Option<Mishap> {
+        if self.sickness.is_some() {
+            return self.sickness;
+        }
+        if world.now() < self.down_for {
+            return Some(Mishap::Refused);
+        }
+        if self.mishaps == 0 || world.one_in(2 + self.mishaps / 4) {
+            return None;
+        }
+        self.mishaps -= 1;
+        let mishap = Mishap::ALL[world.pick(..Mishap::ALL.len())];
+        match self.wrong_replies.checked_sub(mishap.is_wrong_reply().into()) {
+            Some(left) => self.wrong_replies = left,
+            None => return Some(Mishap::Cut),
+        }
+        Some(mishap)
+    }
+}
+
+pub struct Cluster {
+    world: Rc<World>,
+    pub hosts: RefCell<HashMap<String, Host>>,
+    /// By attempt. One that is not here has been lost.
+    pub outputs: RefCell<HashMap<String, Segment>>,
+    pub open_sockets: Cell<usize>,
+    /// The hosts that have sent a wrong byte, or that can never send a whole map output.
+    pub liars: RefCell<HashSet<String>>,
+}
+
+impl Cluster {
+    pub fn new(world: &Rc<World>) -> Rc<Self> {
+        Rc::new(Self {
+            world: Rc::clone(world),
+            hosts: RefCell::default(),
+            outputs: RefCell::default(),
+            open_sockets: Cell::default(),
+            liars: RefCell::default(),
+        })
+    }
+
+    fn reply(&self, request: &str, mishap: Option<Mishap>, is_sick: bool) -> Vec<u8> {
+        let world = &self.world;
+        let line = request.lines().next().unwrap();
+        let target = line.split(' ').nth(1).unwrap();
+        let url_hash = request.lines().find_map(|line| line.strip_prefix("UrlHash: ")).unwrap();
+        assert!(line.len() <= REQUEST_LINE_MAX);
+        assert!(shuffle::verify_url_hash(SECRET, PORT, target, url_hash.as_bytes()));
+
+        let mut attempts: Vec<_> = target.split_once("&map=").unwrap().1.split(',').collect();
+        if mishap == Some(Mishap::Reordered) {
+            attempts.reverse();
+        }
+        if is_sick {
+            // A mishap strikes one output, and this host must let none through.
+            attempts.truncate(1);
+        }
+        let is_any_lost = attempts.iter().any(|&id| !self.outputs.borrow().contains_key(id));
+        let secret = if mishap == Some(Mishap::WrongHash) { b"another" } else { SECRET };
+        let mut reply = format!(
+            "HTTP/1.1 200 OK\r\nname: mapreduce\r\nversion: 1.0.0\r\nReplyHash: {}\r\n\r\n",
+            shuffle::reply_hash(secret, url_hash)
+        )
+        .into_bytes();
+        let error = b"HTTP/1.1 500 Internal Server Error\r\n\r\n";
+        match mishap {
+            Some(Mishap::Silent) => return Vec::new(),
+            Some(Mishap::Busy) => {
+                return format!(
+                    "HTTP/1.1 429 Busy\r\nRetry-After: {}\r\n\r\n",
+                    world.pick(..3) * 500
+                )
+                .into();
+            }
+            Some(Mishap::ServerError) => return error.into(),
+            Some(Mishap::Unauthorized) => return b"HTTP/1.1 401 Unauthorized\r\n\r\n".into(),
+            Some(Mishap::EndlessHead) => {
+                return [&b"HTTP/1.1 200 OK\r\nname: "[..], &[b'x'; 5000]].concat();
+            }
+            // Hadoop 3 says so at once, and Hadoop 2 after a good head.
+            _ if is_any_lost && world.one_in(2) => return error.into(),
+            _ if is_any_lost => return [&reply[..], error].concat(),
+            _ => {}
+        }
+
+        let victim = world.pick(..attempts.len());
+        for (index, &attempt) in attempts.iter().enumerate() {
+            let mishap = mishap.filter(|_| index == victim);
+            let id = match mishap {
+                Some(Mishap::NeighboursId) => attempts[(index + 1) % attempts.len()],
+                Some(Mishap::WrongMap) => "stranger",
+                _ => attempt,
+            };
+            self.append_output(id, &self.outputs.borrow()[attempt], mishap, &mut reply);
+        }
+        let at = world.pick(..reply.len());
+        match mishap {
+            Some(Mishap::Cut | Mishap::Stalled) => reply.truncate(at),
+            Some(Mishap::SplicedError) => drop(reply.splice(at.., *error)),
+            Some(Mishap::FlippedBit) => reply[at] ^= 1 << world.pick(..8),
+            _ => {}
+        }
+        reply
+    }
+
+    fn append_output(
+        &self,
+        id: &str,
+        segment: &Segment,
+        mishap: Option<Mishap>,
+        reply: &mut Vec<u8>,
+    ) {
+        let mut header = MapHeader {
+            attempt: id.into(),
+            stored_bytes: segment.stored.len() as u64,
+            raw_bytes: segment.raw_bytes,
+            partition: PARTITION,
+        };
+        match mishap {
+            Some(Mishap::WrongPartition) => header.partition += 1,
+            Some(Mishap::AbsurdLength) => {
+                header.raw_bytes = i64::MAX as u64 >> self.world.pick(1..40);
+                header.stored_bytes = header.raw_bytes + 4;
+            }
+            _ => {}
+        }
+        header.encode(reply);
+        let start = reply.len();
+        reply.extend_from_slice(&segment.stored);
+        if mishap == Some(Mishap::DamagedSegment) {
+            let at = self.world.pick(start..reply.len());
+            reply[at] ^= 1 << self.world.pick(..8);
+        }
+    }
+}
+
+impl Network for Rc<Cluster> {
+    type Socket = Connection;
+
+    fn now(&self) -> Duration {
+        self.world.now()
+    }
+
+    async fn sleep(&self, duration: Duration) {
+        self.world.sleep(duration).await;
+    }
+
+    async fn open(
+        &self,
+        host: &str,
+        request: Vec<u8>,
+        timeout: Duration,
+    ) -> io::Result<Connection> {
+        let Host { latency_us, sickness, connections_max, idle_for_max, .. } =
+            self.hosts.borrow()[host];
+        self.world.sleep_up_to(latency_us).await;
+        let open = Rc::strong_count(&self.hosts.borrow()[host].connections) - 1;
+        let mut place = None;
+        let mishap = if connections_max.is_some_and(|most| open >= most) {
+            self.world.census.note("a server is full");
+            Some(Mishap::Busy)
+        } else {
+            place = Some(Rc::clone(&self.hosts.borrow()[host].connections));
+            self.hosts.borrow_mut().get_mut(host).unwrap().next_mishap(&self.world)
+        };
+        mishap.inspect(|mishap| self.world.census.note(mishap));
+        if sickness.is_some() || mishap.is_some_and(Mishap::is_wrong_reply) {
+            self.liars.borrow_mut().insert(host.into());
+        }
+        if mishap == Some(Mishap::Refused) {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        self.open_sockets.set(self.open_sockets.get() + 1);
+        Ok(Connection {
+            cluster: Rc::clone(self),
+            reply: self.reply(str::from_utf8(&request).unwrap(), mishap, sickness.is_some()).into(),
+            latency_us,
+            _place: place,
+            idle_for_max,
+            read_at: None,
+            hangs_for: matches!(mishap, Some(Mishap::Silent | Mishap::Stalled)).then_some(timeout),
+        })
+    }
+}
+
+pub struct Connection {
+    cluster: Rc<Cluster>,
+    reply: Bytes,
+    latency_us: usize,
+    /// If the server does not close the connection after the reply.
+    hangs_for: Option<Duration>,
+    _place: Option<Rc<()>>,
+    idle_for_max: Option<Duration>,
+    /// When it was last read, if it is being held for a merge.
+    read_at: Option<Duration>,
+}
+
+impl Socket for Connection {
+    async fn receive(
+        &mut self,
+        mut page: Page,
+        limit_bytes: usize,
+        _: u64,
+    ) -> (Page, io::Result<()>) {
+        let world = &self.cluster.world;
+        if self.read_at.zip(self.idle_for_max).is_some_and(|(at, most)| world.now() > at + most) {
+            world.census.note("a connection is closed while it is idle");
+            return (page, Ok(()));
+        }
+        world.sleep_up_to(self.latency_us).await;
+        if let Some(timeout) = self.hangs_for.filter(|_| self.reply.is_empty()) {
+            world.sleep(timeout).await;
+            return (page, Err(io::ErrorKind::TimedOut.into()));
+        }
+        let limit_bytes = if world.one_in(4) { world.pick(1..=limit_bytes) } else { limit_bytes };
+        let len = limit_bytes.min(self.reply.len());
+        page.fill_from(&mut &self.reply[..len]);
+        self.reply.advance(len);
+        self.read_at = self.read_at.map(|_| world.now());
+        (page, Ok(()))
+    }
+
+    fn limit_buffer(&mut self, _: u64) {
+        self.read_at = Some(self.cluster.world.now());
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.cluster.open_sockets.set(self.cluster.open_sockets.get() - 1);
+    }
+}
