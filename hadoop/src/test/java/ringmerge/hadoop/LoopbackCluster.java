@@ -70,6 +70,8 @@ final class LoopbackCluster implements AutoCloseable {
     conf.set("hadoop.tmp.dir", DIR.resolve("tmp").toString());
     conf.setBoolean(MRConfig.MAPREDUCE_MINICLUSTER_CONTROL_RESOURCE_MONITORING, true);
     conf.setBoolean(YarnConfiguration.YARN_MINICLUSTER_CONTROL_RESOURCE_MONITORING, true);
+    // Left on, the monitor kills nothing: it relies on cgroups, which this cluster does not have.
+    conf.setBoolean("yarn.nodemanager.resource.memory.enforced", false);
     conf.setInt(YarnConfiguration.NM_CONTAINER_MON_INTERVAL_MS, 500);
     conf.setFloat(YarnConfiguration.NM_MAX_PER_DISK_UTILIZATION_PERCENTAGE, 100);
     conf.set(MRJobConfig.MR_AM_ADMIN_COMMAND_OPTS, SITE_JVM_FLAGS);
