@@ -76,13 +76,29 @@ pub fn request<'a>(
     partition: u32,
     attempts: &[&str],
 ) -> Request {
+    request_keeping(false, host, port, secret.into(), job_id, partition, attempts)
+}
+
+/// As [`request`]. With `keep_alive`, it asks the server to wait for another on the same connection.
+pub(crate) fn request_keeping(
+    keep_alive: bool,
+    host: &str,
+    port: u16,
+    secret: Secret<'_>,
+    job_id: &str,
+    partition: u32,
+    attempts: &[&str],
+) -> Request {
     assert!(is_valid_id(job_id) && attempts.iter().all(|id| is_valid_id(id)));
-    let target = format!("/mapOutput?job={job_id}&reduce={partition}&map={}", attempts.join(","));
-    let secret = secret.into();
+    // Hadoop reads only the parameter. The header is for proxies.
+    let (parameter, connection) =
+        if keep_alive { ("&keepAlive=true", "keep-alive") } else { ("", "close") };
+    let maps = attempts.join(",");
+    let target = format!("/mapOutput?job={job_id}&reduce={partition}{parameter}&map={maps}");
     let url_hash = url_hash(secret, port, &target);
     let text = format!(
         "GET {target} HTTP/1.1\r\nHost: {}\r\nUrlHash: {url_hash}\r\n\
-         name: mapreduce\r\nversion: 1.0.0\r\nConnection: close\r\n\r\n",
+         name: mapreduce\r\nversion: 1.0.0\r\nConnection: {connection}\r\n\r\n",
         host.escape_default()
     );
     Request { bytes: text.into_bytes(), reply_hash: reply_hash(secret, &url_hash) }
@@ -139,6 +155,15 @@ pub fn parse_reply(
         status => Reply::Refused { status },
     };
     Ok(Some((reply, head_bytes)))
+}
+
+/// Whether the whole head of a reply says that the connection stays open after it.
+pub(crate) fn keeps_alive(head: &[u8]) -> bool {
+    let mut headers = [httparse::EMPTY_HEADER; 64];
+    let mut parsed = httparse::Response::new(&mut headers);
+    parsed.parse(head).is_ok()
+        && header(parsed.headers, "Connection")
+            .is_some_and(|v| v.eq_ignore_ascii_case("keep-alive"))
 }
 
 /// Hadoop's `ShuffleHeader`, which precedes each segment in a reply's body.

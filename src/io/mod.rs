@@ -6,6 +6,7 @@
 mod appender;
 mod file;
 mod operation;
+mod queue;
 mod reader;
 mod ring;
 mod scratch;
@@ -18,7 +19,7 @@ pub(crate) use operation::{Disk, DiskQueue};
 #[cfg(all(test, feature = "net"))]
 pub(crate) use operation::{Operation, Transfer};
 pub(crate) use reader::{FileRange, Piece, Reader};
-pub(crate) use ring::Ring;
+pub(crate) use ring::DiskRing;
 pub(crate) use scratch::{Scratch, Unusable};
 pub(crate) use spool::{Keep, Spool};
 #[cfg(feature = "net")]

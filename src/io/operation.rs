@@ -7,10 +7,10 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use async_channel::{Receiver, Sender};
 use futures_channel::oneshot;
 
 use super::DiskFile;
+use super::queue::{self, Consumer, Producer};
 use super::scratch::Slot;
 use crate::error::Error;
 use crate::memory::Page;
@@ -41,20 +41,20 @@ pub(super) type Reply = oneshot::Receiver<Outcome>;
 /// Where operations are sent. Each holds a page, so the arena bounds the queue.
 #[derive(Clone)]
 pub(crate) struct Disk {
-    queue: Sender<Operation>,
+    queue: Producer<Operation>,
     metrics: Arc<Metrics>,
 }
 
 /// Where I/O threads take them from.
 #[derive(Clone)]
 pub(crate) struct DiskQueue {
-    pub operations: Receiver<Operation>,
+    pub(super) operations: Consumer<Operation>,
     pub metrics: Arc<Metrics>,
 }
 
 impl Disk {
     pub fn new(metrics: &Arc<Metrics>) -> (Self, DiskQueue) {
-        let (queue, operations) = async_channel::unbounded();
+        let (queue, operations) = queue::unbounded();
         (
             Self { queue, metrics: Arc::clone(metrics) },
             DiskQueue { operations, metrics: Arc::clone(metrics) },
@@ -65,13 +65,7 @@ impl Disk {
     pub(super) fn submit(&self, action: Action, page: Page) -> Reply {
         let (reply, receiver) = oneshot::channel();
         self.metrics.io_queue_depth.add(1);
-        let _ = self.queue.try_send(Operation {
-            action,
-            page,
-            done_bytes: 0,
-            since: Instant::now(),
-            reply,
-        });
+        self.queue.send(Operation { action, page, done_bytes: 0, since: Instant::now(), reply });
         receiver
     }
 
@@ -81,26 +75,21 @@ impl Disk {
     }
 }
 
-/// Closes and empties a queue when its thread ends, so that after a panic nobody waits for it.
-pub(super) struct Closing<'a>(pub &'a DiskQueue);
-
-impl Drop for Closing<'_> {
-    fn drop(&mut self) {
-        self.0.operations.close();
-        while self.0.operations.try_recv().is_ok() {}
-    }
-}
-
 /// What a reply that never comes means. A node that shuts down has cancelled its reduces before.
 pub(super) fn no_reply() -> Error {
     Error::Panicked("the I/O thread has ended; start a new node".into())
 }
 
 impl DiskQueue {
+    /// The next operation, for a simulation that serves it itself.
+    #[cfg(all(test, feature = "net"))]
+    pub fn take(&self) -> Option<Operation> {
+        self.operations.try_recv()
+    }
+
     /// The body of a fallback thread: one blocking call at a time.
     pub fn serve(&self) {
-        let _closed_at_the_end = Closing(self);
-        while let Ok(operation) = self.operations.recv_blocking() {
+        while let Some(operation) = self.operations.recv() {
             let mut next = operation.prepare(&self.metrics);
             while let Some(mut operation) = next {
                 let start = Instant::now();

@@ -20,6 +20,7 @@ use super::maps::{AttemptId, Maps};
 use super::properties::{self, Properties};
 use super::settings::Overrides;
 use super::sort;
+use crate::format::shuffle::HmacAlgorithm;
 
 pub const SECRET_FILE: &str = "secret";
 const SECRET_BYTES_MAX: u64 = 4096;
@@ -143,6 +144,13 @@ impl JobDir {
             "{}: {problem}; the shuffle needs the job's key there, the same at both ends",
             path.display()
         ))
+    }
+
+    /// The algorithm that the shuffle is signed with.
+    pub fn hmac(&self) -> Result<HmacAlgorithm> {
+        const SETTING: &str = "hadoop.security.secret-manager.key-generator.algorithm";
+        let Some(name) = self.properties.get(SETTING)? else { return Ok(HmacAlgorithm::default()) };
+        name.parse().map_err(|error| usage!("{SETTING}: {error}"))
     }
 }
 

@@ -29,7 +29,7 @@ pub use manifest::MANIFEST_FILE;
 pub use maps::{Maps, read_index};
 pub use pack::{Packed, Packer};
 pub use properties::Properties;
-pub use settings::{Comparator, Overrides, RecordFormat};
+pub use settings::{Comparator, Overrides, RecordFormat, definition};
 pub use sort::{SortBuffer, partition_count, text_partition};
 
 /// Applies a builder's `setter` if the flag was given, so that defaults stay the library's.

@@ -56,7 +56,7 @@ pub struct Overrides {
     pub memory_bytes: Option<u64>,
 }
 
-fn definition(text: &str) -> Result<(String, String), &'static str> {
+pub fn definition(text: &str) -> Result<(String, String), &'static str> {
     let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
     pair.map(|(name, value)| (name.into(), value.into())).ok_or("expected KEY=VALUE")
 }

@@ -9,12 +9,12 @@ use super::engine::Queues;
 use super::machine;
 use super::{Engine, Node};
 use crate::error::{Error, Result};
-use crate::io::{Disk, DiskFile, DiskQueue, Ring, Scratch, Unusable};
+use crate::io::{Disk, DiskFile, DiskQueue, DiskRing, Scratch, Unusable};
 use crate::memory::Limits;
 use crate::report::{Backend, Metrics, Settings, StageName};
 use crate::task::{StartHook, Threads};
 
-const THREADS_MAX: usize = 1024;
+pub(crate) const THREADS_MAX: usize = 1024;
 
 /// Without io_uring, the threads of a scratch directory are its queue depth.
 const SYNC_THREADS_PER_DIR: usize = 4;
@@ -189,6 +189,12 @@ impl NodeBuilder {
         Ok(node)
     }
 
+    /// Whether such a node would start, and take a reduce of `job`, as far as its memory decides.
+    #[cfg(feature = "cli")]
+    pub(crate) fn has_room_for(&self, job: &super::Job) -> bool {
+        self.limits().and_then(|limits| super::engine::checked_rules(job, 1, limits)).is_ok()
+    }
+
     fn limits(&self) -> Result<Limits> {
         let memory_bytes = self.memory_bytes.unwrap_or_else(Self::default_memory);
         let slots = self.concurrent_reduces.unwrap_or(Limits::default_slots(memory_bytes));
@@ -238,7 +244,7 @@ impl NodeBuilder {
             fallbacks.push("io_uring and direct I/O are turned off".into());
             return Ok(Backend::Sync);
         }
-        match Ring::new(self.sqpoll) {
+        match DiskRing::new(self.sqpoll) {
             Ok(_) => Ok(Backend::IoUring),
             Err(cause) if self.io == IoMode::Uring => {
                 Err(Error::system(format!("use io_uring ({WHY})"), cause))
@@ -290,12 +296,13 @@ fn start_threads(
     let (count, sqpoll) = (settings.threads, settings.sqpoll);
     #[cfg(feature = "net")]
     {
-        let epoch = std::time::Instant::now();
+        let hosts = crate::fetch::shuffle::Hosts::new(machine::descriptors());
         let fetcher = |queue| {
+            let hosts = Arc::clone(&hosts);
             move || {
                 let runtime = crate::fetch::shuffle::FetchRuntime::new(backend)
                     .map_err(|cause| Error::system("start a fetcher", cause))?;
-                Ok(move || runtime.serve(&queue, epoch))
+                Ok(move || runtime.serve(&queue, hosts))
             }
         };
         threads.start(StageName::Fetch, queues.fetchers.into_iter().map(fetcher))?;
@@ -315,7 +322,7 @@ fn start_threads(
     let io_thread = |queue: DiskQueue| {
         move || {
             let ring = (backend == Backend::IoUring)
-                .then(|| Ring::new(sqpoll))
+                .then(|| DiskRing::new(sqpoll))
                 .transpose()
                 .map_err(|cause| Error::system("set up a ring", cause))?;
             Ok(move || match ring {

@@ -118,14 +118,7 @@ impl Engine {
     }
 
     pub fn reduce(&self, job: &Job, maps: u32) -> Result<(Inputs, Groups)> {
-        let rules = Arc::new(Rules {
-            codec: job.codec,
-            codec_buffer_bytes: job.codec_buffer_bytes,
-            grouping: job.grouping.clone(),
-            combiner: job.combiner.clone().filter(|_| job.order.fields().is_none()),
-            ..Rules::new(&job.order, self.limits)
-        });
-        let policy = checked_policy(&rules, maps, job.merge_factor)?;
+        let (rules, policy) = checked_rules(job, maps, self.limits)?;
         let (signal, tally) = (Arc::new(Signal::default()), Arc::new(Tally::default()));
         tally.update(|progress| progress.maps = maps);
         #[cfg(feature = "net")]
@@ -181,6 +174,18 @@ impl Drop for Engine {
         #[cfg(feature = "net")]
         self.sources.fetch.close();
     }
+}
+
+pub(super) fn checked_rules(job: &Job, maps: u32, limits: Limits) -> Result<(Arc<Rules>, Policy)> {
+    let rules = Rules {
+        codec: job.codec,
+        codec_buffer_bytes: job.codec_buffer_bytes,
+        grouping: job.grouping.clone(),
+        combiner: job.combiner.clone().filter(|_| job.order.fields().is_none()),
+        ..Rules::new(&job.order, limits)
+    };
+    let policy = checked_policy(&rules, maps, job.merge_factor)?;
+    Ok((Arc::new(rules), policy))
 }
 
 /// Refuses a job that could not finish on this node.

@@ -10,6 +10,8 @@ mod machine;
 
 use std::fmt;
 
+#[cfg(feature = "cli")]
+pub(crate) use builder::THREADS_MAX;
 pub use builder::{IoMode, NodeBuilder};
 pub(crate) use engine::Engine;
 #[cfg(all(test, feature = "net"))]

@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::Service;
 use super::reply::{self, Piece};
 use super::request::{self, Refusal};
+use crate::format::shuffle::Secret;
 
 /// Clients over the limit that are being told so at once. Others wait in the kernel's backlog.
 pub const REFUSALS_MAX: usize = 64;
@@ -118,7 +119,8 @@ impl Connection {
             return Ok(None);
         };
         let service = &*self.service;
-        let reply_hash = request.authenticate(&service.job_id, &service.secret, self.port)?;
+        let secret = Secret { algorithm: service.hmac, key: &service.secret };
+        let reply_hash = request.authenticate(&service.job_id, secret, self.port)?;
         let keep_alive = service.keep_alive || request.keep_alive;
         let idle = keep_alive.then_some(service.idle_timeout);
         let pieces = reply::map_outputs(&request, &reply_hash, idle, &service.catalog)?;

@@ -36,6 +36,7 @@ use nix::sys::signal::{SigSet, Signal};
 use socket2::{Domain, Socket, Type};
 use tokio::runtime::Runtime;
 
+use crate::format::shuffle::HmacAlgorithm;
 use catalog::Catalog;
 pub use catalog::MapFiles;
 use meter::Meter;
@@ -64,6 +65,7 @@ pub struct ServerBuilder {
 struct Service {
     job_id: String,
     secret: Vec<u8>,
+    hmac: HmacAlgorithm,
     catalog: Catalog,
     keep_alive: bool,
     idle_timeout: Duration,
@@ -86,6 +88,7 @@ impl Server {
         let service = Service {
             job_id: job_id.into(),
             secret: secret.into(),
+            hmac: HmacAlgorithm::default(),
             catalog: Catalog::new(Box::new(locate)),
             keep_alive: false,
             idle_timeout: Duration::from_secs(5),
@@ -123,6 +126,12 @@ impl ServerBuilder {
     /// The number of threads. The default is one for each core that the process may use.
     pub fn threads(mut self, threads: NonZeroUsize) -> Self {
         self.threads = threads;
+        self
+    }
+
+    /// The algorithm that requests and replies are signed with. SHA-1 by default, as in Hadoop.
+    pub fn hmac(mut self, algorithm: HmacAlgorithm) -> Self {
+        self.service.hmac = algorithm;
         self
     }
 

@@ -3,7 +3,7 @@
 //! Invariant: any bytes give a request, a refusal or a call for more, and never a call for more
 //! once [`HEAD_BYTES_MAX`] have come. Statuses are those of Hadoop 3.4's `ShuffleChannelHandler`.
 
-use crate::format::shuffle;
+use crate::format::shuffle::{self, Secret};
 
 /// Room for some 1,500 map ids; Hadoop asks for 20 at a time.
 pub const HEAD_BYTES_MAX: usize = 64 << 10;
@@ -89,14 +89,21 @@ pub fn parse(bytes: &[u8]) -> Result<Option<Request<'_>>, Refusal> {
 impl Request<'_> {
     /// Checks that the request is for this job and was signed for this port with its secret.
     /// Returns the `ReplyHash` that proves the server knows the secret too.
-    pub fn authenticate(&self, job_id: &str, secret: &[u8], port: u16) -> Result<String, Refusal> {
+    pub fn authenticate(
+        &self,
+        job_id: &str,
+        secret: Secret<'_>,
+        port: u16,
+    ) -> Result<String, Refusal> {
         let reason = match self.url_hash {
             _ if self.job_id != job_id => "this server does not have that job",
             None => "the request has no UrlHash header",
             Some(hash) if shuffle::verify_url_hash(secret, port, self.target, hash.as_bytes()) => {
                 return Ok(shuffle::reply_hash(secret, hash));
             }
-            Some(_) => "UrlHash is wrong: another secret, or a proxy that changes the port",
+            Some(_) => {
+                "UrlHash is wrong: another secret or HMAC algorithm, or a proxy that changes the port"
+            }
         };
         Err(Refusal::new("401 Unauthorized", reason))
     }
@@ -124,11 +131,11 @@ mod tests {
     fn only_the_right_job_secret_and_port_get_hadoops_reply_hash() {
         let head = head(QUERY);
         let request = parse(head.as_bytes()).unwrap().unwrap();
-        let reply_hash = request.authenticate("job_1_0001", b"secret", 13562);
+        let reply_hash = request.authenticate("job_1_0001", b"secret".into(), 13562);
         assert_eq!(reply_hash.unwrap(), "mI8W83sxzAODfk6Kcf4Eiy3y/G0=");
-        assert!(request.authenticate("job_1_0002", b"secret", 13562).is_err());
-        assert!(request.authenticate("job_1_0001", b"Secret", 13562).is_err());
-        assert!(request.authenticate("job_1_0001", b"secret", 13563).is_err());
+        assert!(request.authenticate("job_1_0002", b"secret".into(), 13562).is_err());
+        assert!(request.authenticate("job_1_0001", b"Secret".into(), 13562).is_err());
+        assert!(request.authenticate("job_1_0001", b"secret".into(), 13563).is_err());
     }
 
     #[test]

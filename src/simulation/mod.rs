@@ -29,7 +29,7 @@ use self::caller::Caller;
 use self::census::Census;
 use self::data::KeyType;
 use self::disk::{Defect, Volume};
-use self::network::{Cluster, Mishap};
+use self::network::{Cluster, IDLE_SOCKETS_MAX, Mishap};
 use self::scenario::{Flaw, Habit, NodeSpec, Reduce, Route};
 use self::world::{Actor, World};
 use crate::format::Codec;
@@ -101,6 +101,8 @@ fn events() -> impl Iterator<Item = String> {
         "a file or a connection is read in one pass",
         "a connection is resumed",
         "a connection is closed while it is idle",
+        "a connection is reused",
+        "a kept connection has been closed",
         "a server is full",
         "a map is staged for memory",
         "a map is staged for descriptors",
@@ -242,7 +244,7 @@ impl Run {
                 usage.peak_bytes <= limits.memory_bytes && usage.reduces_running <= limits.slots
             );
             let sockets_max = limits.slots * limits.openings_max() + self.node.descriptors;
-            assert!(self.cluster.open_sockets.get() <= sockets_max);
+            assert!(self.cluster.open_sockets.get() <= sockets_max + IDLE_SOCKETS_MAX);
         }
         panic!("the run does not end");
     }
@@ -259,7 +261,7 @@ impl Run {
             }
         }
         for (queue, volume) in &self.disks {
-            while let Ok(operation) = queue.operations.try_recv() {
+            while let Some(operation) = queue.take() {
                 self.world.spawn(Actor::Disk, Rc::clone(volume).serve(operation));
             }
         }

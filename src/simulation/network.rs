@@ -9,14 +9,16 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 
 use super::data::Segment;
-use super::world::World;
+use super::world::{Actor, World};
 use crate::fetch::shuffle::network::{Network, Socket};
+use crate::fetch::shuffle::pool::Pool;
 use crate::format::shuffle::{self, MapHeader, REQUEST_LINE_MAX};
 use crate::memory::Page;
 
 pub const SECRET: &[u8] = b"simulated secret";
 pub const PARTITION: u32 = 3;
 pub const PORT: u16 = 13562;
+pub const IDLE_SOCKETS_MAX: usize = 3;
 
 /// A reduce that cannot have maps rerun forgives an attempt only so many replies that are wrong.
 const WRONG_REPLIES_MAX: u32 = 3;
@@ -64,6 +66,10 @@ impl Mishap {
         Self::FlippedBit,
         Self::DamagedSegment,
     ];
+
+    fn hangs(self) -> bool {
+        matches!(self, Self::Silent | Self::Stalled)
+    }
 
     /// Whether the reply is wrong, as opposed to late or short.
     fn is_wrong_reply(self) -> bool {
@@ -128,6 +134,7 @@ pub struct Cluster {
     /// By attempt. One that is not here has been lost.
     pub outputs: RefCell<HashMap<String, Segment>>,
     pub open_sockets: Cell<usize>,
+    pool: RefCell<Pool<Connection>>,
     /// The hosts that have sent a wrong byte, or that can never send a whole map output.
     pub liars: RefCell<HashSet<String>>,
 }
@@ -139,8 +146,18 @@ impl Cluster {
             hosts: RefCell::default(),
             outputs: RefCell::default(),
             open_sockets: Cell::default(),
+            pool: Pool::new(IDLE_SOCKETS_MAX).into(),
             liars: RefCell::default(),
         })
+    }
+
+    fn note(&self, host: &str, mishap: Option<Mishap>) {
+        mishap.inspect(|mishap| self.world.census.note(mishap));
+        if self.hosts.borrow()[host].sickness.is_some()
+            || mishap.is_some_and(Mishap::is_wrong_reply)
+        {
+            self.liars.borrow_mut().insert(host.into());
+        }
     }
 
     fn reply(&self, request: &str, mishap: Option<Mishap>, is_sick: bool) -> Vec<u8> {
@@ -161,8 +178,11 @@ impl Cluster {
         }
         let is_any_lost = attempts.iter().any(|&id| !self.outputs.borrow().contains_key(id));
         let secret = if mishap == Some(Mishap::WrongHash) { b"another" } else { SECRET };
+        // A bit that is flipped in this header would let a sick host's output through.
+        let is_kept = target.contains("&keepAlive=true") && !is_sick;
+        let kept = if is_kept { "Connection: keep-alive\r\n" } else { "" };
         let mut reply = format!(
-            "HTTP/1.1 200 OK\r\nname: mapreduce\r\nversion: 1.0.0\r\nReplyHash: {}\r\n\r\n",
+            "HTTP/1.1 200 OK\r\n{kept}name: mapreduce\r\nversion: 1.0.0\r\nReplyHash: {}\r\n\r\n",
             shuffle::reply_hash(secret, url_hash)
         )
         .into_bytes();
@@ -257,6 +277,7 @@ impl Network for Rc<Cluster> {
     ) -> io::Result<Connection> {
         let Host { latency_us, sickness, connections_max, idle_for_max, .. } =
             self.hosts.borrow()[host];
+        drop(self.pool.borrow_mut().take(host));
         self.world.sleep_up_to(latency_us).await;
         let open = Rc::strong_count(&self.hosts.borrow()[host].connections) - 1;
         let mut place = None;
@@ -267,10 +288,7 @@ impl Network for Rc<Cluster> {
             place = Some(Rc::clone(&self.hosts.borrow()[host].connections));
             self.hosts.borrow_mut().get_mut(host).unwrap().next_mishap(&self.world)
         };
-        mishap.inspect(|mishap| self.world.census.note(mishap));
-        if sickness.is_some() || mishap.is_some_and(Mishap::is_wrong_reply) {
-            self.liars.borrow_mut().insert(host.into());
-        }
+        self.note(host, mishap);
         if mishap == Some(Mishap::Refused) {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
@@ -282,8 +300,49 @@ impl Network for Rc<Cluster> {
             _place: place,
             idle_for_max,
             read_at: None,
-            hangs_for: matches!(mishap, Some(Mishap::Silent | Mishap::Stalled)).then_some(timeout),
+            hangs_for: mishap.is_some_and(Mishap::hangs).then_some(timeout),
+            opened_at: self.now(),
         })
+    }
+
+    async fn reuse(&self, host: &str, request: &[u8], timeout: Duration) -> Option<Connection> {
+        let (mut connection, _) = self.pool.borrow_mut().take(host)?;
+        let mishap = match self.world.one_in(8) {
+            true => Some(Mishap::Refused),
+            false => self.hosts.borrow_mut().get_mut(host).unwrap().next_mishap(&self.world),
+        };
+        connection.hangs_for = mishap.is_some_and(Mishap::hangs).then_some(timeout);
+        if mishap == Some(Mishap::Refused) {
+            self.world.census.note("a kept connection has been closed");
+            connection.reply.clear();
+        } else {
+            self.world.census.note("a connection is reused");
+            self.note(host, mishap);
+            connection.reply = self.reply(str::from_utf8(request).unwrap(), mishap, false).into();
+        }
+        Some(connection)
+    }
+
+    fn may_keep(&self, host: &str) -> bool {
+        self.pool.borrow().wants(host, self.now())
+    }
+
+    fn keep(&self, host: &str, connection: Connection) {
+        assert!(connection.read_at.is_none(), "a one-pass connection is kept");
+        let opened_at = connection.opened_at;
+        if self.pool.borrow_mut().put(host, connection, opened_at, self.now()) {
+            let cluster = Rc::clone(self);
+            self.world.spawn(Actor::Fetcher, async move {
+                let expire = || cluster.pool.borrow_mut().expire(cluster.now());
+                while let Some(pause) = expire() {
+                    cluster.sleep(pause).await;
+                }
+            });
+        }
+    }
+
+    fn stop_keeping(&self, host: &str) {
+        self.pool.borrow_mut().avoid(host, self.now());
     }
 }
 
@@ -293,6 +352,7 @@ pub struct Connection {
     latency_us: usize,
     /// If the server does not close the connection after the reply.
     hangs_for: Option<Duration>,
+    opened_at: Duration,
     _place: Option<Rc<()>>,
     idle_for_max: Option<Duration>,
     /// When it was last read, if it is being held for a merge.

@@ -3,6 +3,7 @@
 
 mod bounds;
 mod combiner;
+mod cores;
 mod discovery;
 mod failures;
 mod fixtures;

@@ -168,3 +168,14 @@ fn there_is_no_serving_without_a_secret() {
     std::fs::remove_file(sandbox.path("job/secret")).unwrap();
     sandbox.exits("serve job --listen 127.0.0.1:0", 2, &["job/secret"]);
 }
+
+#[test]
+fn both_ends_sign_with_the_jobs_hmac_algorithm() {
+    let sandbox = Sandbox::with_job("http");
+    let setting = "-D hadoop.security.secret-manager.key-generator.algorithm";
+    let (_server, address) = sandbox.serve(&format!("job {setting}=HmacSHA256"));
+    let fetch = format!("reduce job --from {address}");
+    assert_eq!(sandbox.ok(&format!("{fetch} {setting}=HmacSHA256")), sandbox.ok("reduce job"));
+    sandbox.exits(&fetch, 1, &["401"]);
+    sandbox.exits(&format!("{fetch} {setting}=HmacNone"), 2, &["key-generator", "HmacNone"]);
+}

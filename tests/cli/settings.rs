@@ -155,3 +155,27 @@ fn no_source_overrides_anothers_count_of_maps_or_partitions() {
     let tree = "reduce job/usercache --trust-tree --key-type text --conf job.xml";
     sandbox.exits(&format!("{tree} -D mapreduce.job.maps=3"), 2, &["4 in --conf", "3 in -D"]);
 }
+
+#[test]
+fn the_jobs_own_new_api_sum_writes_the_last_key_of_a_group() {
+    let sandbox = Sandbox::new();
+    // Groups of one record, of a few, and of many chunks.
+    let sizes = (0..3000).map(|group| if group % 1000 == 7 { 100_000 } else { 1 + group % 3 });
+    let sizes = Vec::from_iter(sizes.enumerate());
+    let key = |group: usize, member: usize| format!("{group:04}.{member:06}");
+    let lines = sizes.iter().flat_map(|&(group, size)| {
+        (0..size).map(move |member| format!("{}\t1\n", key(group, member)))
+    });
+    sandbox.write("lines", String::from_iter(lines));
+    sandbox.ok("pack lines --out job");
+    let reduce = "reduce job --memory 16m --threads 4 -D mapreduce.map.output.key.field.separator=. \
+        -D mapreduce.partition.keycomparator.options=-k1,1 -D mapreduce.job.output.group.comparator.class=\
+        org.apache.hadoop.mapreduce.lib.partition.KeyFieldBasedComparator \
+        -D mapreduce.job.reduce.class=org.apache.hadoop.mapreduce.lib.reduce.IntSumReducer";
+    for (flags, is_last) in [("", true), ("--digest", true), ("--reducer sum", false)] {
+        let expected = sizes.iter().map(|&(group, size)| {
+            format!("{}\t{size}\n", key(group, if is_last { size - 1 } else { 0 }))
+        });
+        assert!(sandbox.ok(&format!("{reduce} {flags}")) == String::from_iter(expected), "{flags}");
+    }
+}

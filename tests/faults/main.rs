@@ -11,6 +11,7 @@ mod limits;
 mod network;
 mod one_pass;
 mod refetch;
+mod reuse;
 #[path = "../common/io_uring.rs"]
 mod ring;
 mod run;

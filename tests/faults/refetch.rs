@@ -11,7 +11,7 @@ use crate::job::{JOB_ID, JobDir, SECRET, Shape, attempt, text};
 use crate::run::{MIB, eventually};
 use crate::server::{Exchange, Mock};
 
-fn on_each_back_end(dir: &JobDir, test: impl Fn(&Node)) {
+pub fn on_each_back_end(dir: &JobDir, test: impl Fn(&Node)) {
     for io in [IoMode::Auto, IoMode::Sync] {
         let node = Node::builder().memory(16 * MIB).concurrent_reduces(1).io(io);
         let node = node.scratch_dir(dir.path("scratch")).start().unwrap();
@@ -25,16 +25,16 @@ fn on_each_back_end(dir: &JobDir, test: impl Fn(&Node)) {
     }
 }
 
-fn shuffle() -> Shuffle {
+pub fn shuffle() -> Shuffle {
     Shuffle::new(JOB_ID, 0, SECRET)
 }
 
-fn start(node: &Node, shape: Shape, shuffle: Shuffle) -> (Inputs, Groups) {
+pub fn start(node: &Node, shape: Shape, shuffle: Shuffle) -> (Inputs, Groups) {
     let job = Job::new(Order::of(Writable::Text)).codec(shape.codec);
     node.reduce(&job.shuffle(shuffle), shape.maps).unwrap()
 }
 
-fn is_exact(shape: Shape, groups: &mut Groups) -> bool {
+pub fn is_exact(shape: Shape, groups: &mut Groups) -> bool {
     let is_next = |(key, value): (String, Vec<u8>)| {
         let record = groups.next_record().unwrap();
         record.is_some_and(|record| {

@@ -38,6 +38,8 @@ impl Settings {
         let partition = fields.int("partition")?;
         let shuffle = Shuffle::new(fields.string("jobId")?, partition, fields.bytes("secret")?)
             .hmac(fields.string("hmac")?.parse().context(HMAC)?)
+            // An idle connection would take a place on the server from the job's other tasks.
+            .keep_alive(false)
             .read_timeout(Duration::from_millis(fields.long("readTimeoutMs")?));
         Ok(Self { node, job, shuffle, maps: fields.int("maps")?, partition })
     }

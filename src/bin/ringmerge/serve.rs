@@ -11,7 +11,7 @@ use ringmerge::job::error::{Stdout, usage};
 use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::set;
 use ringmerge::job::units;
-use ringmerge::job::{JobDir, Overrides};
+use ringmerge::job::{JobDir, Overrides, definition};
 use ringmerge::serve::{Server, ServerBuilder};
 
 use crate::report_file::ReportFile;
@@ -30,6 +30,12 @@ pub struct Args {
     /// Accepted as by `reduce`; a server needs no evidence, since clients name the attempts
     #[arg(long, conflicts_with = "history")]
     trust_tree: bool,
+    /// Set a Hadoop property, such as the HMAC algorithm; may be repeated
+    #[arg(short = 'D', value_name = "KEY=VALUE", value_parser = definition)]
+    define: Vec<(String, String)>,
+    /// The job's job.xml
+    #[arg(long, value_name = "FILE")]
+    conf: Option<PathBuf>,
     /// Where to listen; port 0 picks a free one, and 0.0.0.0 lets other machines in
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:13562")]
     listen: String,
@@ -63,15 +69,17 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
 
     let report = args.report.as_deref().map(ReportFile::prepare).transpose()?;
     let overrides = Overrides {
+        define: args.define,
+        conf: args.conf,
         job: args.job,
         history: args.history,
         trust_tree: args.trust_tree,
         ..Overrides::default()
     };
     let job = JobDir::open(&args.dir, &overrides)?;
-    let secret = job.secret()?;
+    let (secret, hmac) = (job.secret()?, job.hmac()?);
     let mut builder = Server::builder(job.id, secret, job.maps.into_lookup());
-    builder = builder.keep_alive(args.keep_alive);
+    builder = builder.hmac(hmac).keep_alive(args.keep_alive);
     builder = set(builder, args.threads, ServerBuilder::threads);
     builder = set(builder, args.rate.and_then(NonZeroU64::new), ServerBuilder::rate);
     builder = set(builder, args.max_connections, ServerBuilder::max_connections);

@@ -101,6 +101,7 @@ impl Fetcher {
                 | Fault::Failed { kind: FailureKind::Connect | FailureKind::Server, .. },
             ) = fault
             {
+                network.stop_keeping(&request.host);
                 gate.note_refusal(&request.host).await;
             }
             self.settle(request, fault, network)?;
@@ -146,10 +147,12 @@ impl Fetcher {
 
         let ids: Vec<_> = request.attempts.iter().map(|attempt| &*attempt.id).collect();
         let may_hold = ids.len() == 1 && intake.gate.mode != OnePass::Never;
-        let opening = request::open(network, settings, &request.host, &ids);
-        let (socket, reply_hash) = self.meter.wait(Wait::Network, opening).await?;
-        let mut reader = ReplyReader::new(socket, inbox, may_hold, &self.meter);
-        request::read_head(&mut reader, &reply_hash).await?;
+        // A server that closes after its last byte is rid of a one-pass connection sooner.
+        let keep_alive = !(may_hold && intake.gate.holds_connections());
+        let asked = (&*request.host, &ids[..]);
+        let (mut reader, is_kept) =
+            request::ask(network, settings, asked, keep_alive, inbox, may_hold, &self.meter)
+                .await?;
 
         while let Some(next) = request.attempts.front() {
             let (map, ids) = (next.map, request.attempts.iter().map(|attempt| &*attempt.id));
@@ -178,10 +181,23 @@ impl Fetcher {
             let now = network.now();
             self.meter.metrics().record(Latency::Fetch, now - std::mem::replace(&mut start, now));
             let is_first_copy = self.session.scheduler.lock().handle_delivered(request);
-            if is_first_copy {
-                settings.on_fetched.iter().for_each(|on_fetched| on_fetched(map));
-                self.feed.deliver(arrival, &self.meter).await;
+            let deliver = async {
+                if is_first_copy {
+                    settings.on_fetched.iter().for_each(|on_fetched| on_fetched(map));
+                    self.feed.deliver(arrival, &self.meter).await;
+                }
+            };
+            // The last map can end the reduce and this task, so the connection is handed over first.
+            if request.attempts.is_empty() {
+                let (socket, unread, _) = reader.into_parts();
+                match is_kept && unread.is_empty() {
+                    true => network.keep(&request.host, socket),
+                    false => drop(socket),
+                }
+                deliver.await;
+                break;
             }
+            deliver.await;
         }
         Ok(None)
     }

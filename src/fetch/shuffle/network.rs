@@ -21,6 +21,18 @@ pub(crate) trait Network {
         request: Vec<u8>,
         timeout: Duration,
     ) -> io::Result<Self::Socket>;
+
+    /// As [`open`](Self::open), on an idle connection to `host`, if there is one that seems alive.
+    async fn reuse(&self, host: &str, request: &[u8], timeout: Duration) -> Option<Self::Socket>;
+
+    /// Whether to ask `host` to keep a connection open.
+    fn may_keep(&self, host: &str) -> bool;
+
+    /// Takes a connection whose reply has been read to its end, for the next request to `host`.
+    fn keep(&self, host: &str, socket: Self::Socket);
+
+    /// Closes the idle connections to `host`, and keeps none for a while.
+    fn stop_keeping(&self, host: &str);
 }
 
 pub(crate) trait Socket {

@@ -9,6 +9,8 @@ use crate::error::Error;
 use crate::fetch::{Lengths, Refusal};
 use crate::format::FormatError;
 use crate::format::shuffle::{self, MapHeader, Reply};
+use crate::memory::Page;
+use crate::report::{Meter, Wait};
 
 /// Why a request has ended early.
 pub(super) enum Stop {
@@ -48,22 +50,71 @@ impl From<Refusal> for Stop {
     }
 }
 
-/// Connects and asks for `attempts`. Also returns the hash that the reply must have.
+fn sign(settings: &Shuffle, host: &str, attempts: &[&str], keep_alive: bool) -> shuffle::Request {
+    let port = port_of(host).expect("it was checked when it was announced");
+    let Shuffle { job_id, partition, .. } = settings;
+    shuffle::request_keeping(
+        keep_alive,
+        host,
+        port,
+        settings.secret(),
+        job_id,
+        *partition,
+        attempts,
+    )
+}
+
+/// Asks for `attempts`, on an idle connection if there is one, and reads the head of the reply. Also
+/// returns whether the connection can be kept after the reply, which needs `keep_alive`.
+pub(super) async fn ask<'a, N: Network>(
+    network: &N,
+    settings: &Shuffle,
+    (host, attempts): (&str, &[&str]),
+    keep_alive: bool,
+    mut inbox: Page,
+    is_sparing: bool,
+    meter: &'a Meter,
+) -> Result<(ReplyReader<'a, N::Socket>, bool), Stop> {
+    let keep_alive = keep_alive && settings.keep_alive && network.may_keep(host);
+    let signed = sign(settings, host, attempts, keep_alive);
+    if settings.keep_alive
+        && let Some(socket) = meter
+            .wait(Wait::Network, network.reuse(host, &signed.bytes, settings.read_timeout))
+            .await
+    {
+        let mut reader = ReplyReader::new(socket, inbox, is_sparing, meter);
+        match read_head(&mut reader, &signed.reply_hash).await {
+            // The server may have closed the connection meanwhile, and Hadoop 2.7 always does. Only a
+            // new connection can show a fault that is the server's.
+            Err(Stop::Fault(Fault::Failed { .. })) => network.stop_keeping(host),
+            head => return head.map(|is_kept| (reader, keep_alive && is_kept)),
+        }
+        inbox = reader.into_parts().2;
+        inbox.set_len(0);
+    }
+    let connecting = connect(network, settings, host, signed);
+    let (socket, reply_hash) = meter.wait(Wait::Network, connecting).await?;
+    let mut reader = ReplyReader::new(socket, inbox, is_sparing, meter);
+    let is_kept = read_head(&mut reader, &reply_hash).await?;
+    Ok((reader, keep_alive && is_kept))
+}
+
+/// Asks for `attempts` on a connection of their own. Also returns the hash that the reply must have.
 pub(super) async fn open<N: Network>(
     network: &N,
     settings: &Shuffle,
     host: &str,
     attempts: &[&str],
 ) -> Result<(N::Socket, String), Stop> {
-    let port = port_of(host).expect("it was checked when it was announced");
-    let signed = shuffle::request(
-        host,
-        port,
-        settings.secret(),
-        &settings.job_id,
-        settings.partition,
-        attempts,
-    );
+    connect(network, settings, host, sign(settings, host, attempts, false)).await
+}
+
+async fn connect<N: Network>(
+    network: &N,
+    settings: &Shuffle,
+    host: &str,
+    signed: shuffle::Request,
+) -> Result<(N::Socket, String), Stop> {
     let unreachable = |cause: std::io::Error| match cause.raw_os_error() {
         // The fault is ours. Blaming the map would have a good one rerun.
         Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN) => Stop::Fatal(Error::system(
@@ -80,13 +131,20 @@ pub(super) async fn open<N: Network>(
     Ok((socket.map_err(unreachable)?, signed.reply_hash))
 }
 
-/// Reads the HTTP head, which must prove that the server knows the secret.
+/// Reads the HTTP head, which must prove that the server knows the secret. Returns whether the
+/// server keeps the connection open after the reply.
 pub(super) async fn read_head(
     reader: &mut ReplyReader<'_, impl Socket>,
     reply_hash: &str,
-) -> Result<(), Stop> {
-    let (kind, problem) = match reader.item(|bytes| shuffle::parse_reply(bytes, reply_hash)).await {
-        Ok(Reply::Ok) => return Ok(()),
+) -> Result<bool, Stop> {
+    let head = reader.item(|bytes| {
+        let head = shuffle::parse_reply(bytes, reply_hash)?;
+        Ok(head.map(|(reply, len)| ((reply, shuffle::keeps_alive(&bytes[..len])), len)))
+    });
+    let head = head.await;
+    let is_kept = matches!(head, Ok((_, true)));
+    let (kind, problem) = match head.map(|(reply, _)| reply) {
+        Ok(Reply::Ok) => return Ok(is_kept),
         Ok(Reply::Busy { retry_after }) => return Err(Stop::Fault(Fault::Busy { retry_after })),
         Ok(Reply::Refused { status: 401 }) => (
             FailureKind::Handshake,

@@ -1,12 +1,14 @@
 //! A fetcher thread's runtime and sockets: tokio-uring, or plain tokio where io_uring is refused.
 
 use std::io;
-use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
+use std::net::Shutdown;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_channel::Receiver;
+use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -14,7 +16,9 @@ use tokio::time::timeout;
 use tokio_uring::buf::{IoBuf, IoBufMut};
 
 use super::Fetcher;
+use super::names::Names;
 use super::network::{Network, Socket};
+use super::pool::Pool;
 use crate::memory::Page;
 use crate::report::Backend;
 
@@ -23,6 +27,27 @@ const LOW_WATER_BYTES: u64 = 512 << 10;
 
 /// How far the kernel lets a receive buffer grow by itself: the default of `net.ipv4.tcp_rmem`.
 const TUNED_BUFFER_BYTES: u64 = 6 << 20;
+
+const IDLE_CONNECTIONS_MAX: usize = 256;
+
+/// A server or a proxy can leave a connection open and never read it again. Asking again on a new one
+/// is cheaper than waiting out the read timeout.
+const REUSED_SILENCE_MAX: Duration = Duration::from_secs(1);
+
+/// What the fetcher threads of a node share.
+pub(crate) struct Hosts {
+    epoch: Instant,
+    names: Names,
+    pool: Mutex<Pool<std::net::TcpStream>>,
+}
+
+impl Hosts {
+    /// Idle connections add at most an eighth to the `descriptors` that the node's merges may hold.
+    pub fn new(descriptors: usize) -> Arc<Self> {
+        let pool = Pool::new((descriptors / 8).min(IDLE_CONNECTIONS_MAX)).into();
+        Arc::new(Self { epoch: Instant::now(), names: Names::of_system(), pool })
+    }
+}
 
 pub(crate) enum FetchRuntime {
     Uring(tokio_uring::Runtime),
@@ -39,14 +64,14 @@ impl FetchRuntime {
         }
     }
 
-    /// The body of a fetcher thread. All threads of a node share `epoch`.
-    pub fn serve(self, fetchers: &Receiver<Fetcher>, epoch: Instant) {
-        let network = Sockets { epoch, uring: matches!(self, Self::Uring(_)) };
+    /// The body of a fetcher thread.
+    pub fn serve(self, fetchers: &Receiver<Fetcher>, hosts: Arc<Hosts>) {
+        let network = Sockets { hosts, uring: matches!(self, Self::Uring(_)) };
         let serve = async {
             let mut running = tokio::task::JoinSet::new();
             while let Ok(fetcher) = fetchers.recv().await {
                 while running.try_join_next().is_some() {}
-                running.spawn_local(fetcher.run(network));
+                running.spawn_local(fetcher.run(network.clone()));
             }
             // A tokio-uring socket must be dropped while its runtime is running.
             running.shutdown().await;
@@ -58,9 +83,9 @@ impl FetchRuntime {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Sockets {
-    epoch: Instant,
+    hosts: Arc<Hosts>,
     uring: bool,
 }
 
@@ -68,26 +93,97 @@ impl Network for Sockets {
     type Socket = Connection;
 
     fn now(&self) -> Duration {
-        self.epoch.elapsed()
+        self.hosts.epoch.elapsed()
     }
 
     async fn sleep(&self, duration: Duration) {
         tokio::time::sleep(duration).await;
     }
 
-    // tokio-uring has no timeouts, so the connection is made with tokio and then handed over.
     async fn open(
         &self,
         host: &str,
         request: Vec<u8>,
         patience: Duration,
     ) -> io::Result<Connection> {
+        // The new connection takes an idle one's place on the server.
+        drop(self.hosts.pool.lock().take(host));
         let open = async {
-            let mut stream = TcpStream::connect(&resolve(host).await?[..]).await?;
+            let mut stream = match self.connect(host).await {
+                Err(error)
+                    if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+                        && self.hosts.pool.lock().clear() =>
+                {
+                    self.hosts.names.forget(host);
+                    self.connect(host).await?
+                }
+                stream => stream?,
+            };
             stream.write_all(&request).await.map(|()| stream)
         };
-        let stream = timeout(patience, open).await.map_err(|_| silent(patience))??;
-        let fd = stream.as_raw_fd();
+        let stream = timeout(patience, open).await.unwrap_or_else(|_| Err(silent(patience)));
+        self.adopt(stream.inspect_err(|_| self.hosts.names.forget(host))?, self.now(), patience)
+    }
+
+    async fn reuse(&self, host: &str, request: &[u8], patience: Duration) -> Option<Connection> {
+        let (stream, opened_at) = self.hosts.pool.lock().take(host)?;
+        let send = async {
+            stream.set_nonblocking(true)?;
+            // Anything to read now is the end of the stream, or no reply of ours.
+            if !stream.peek(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+            {
+                return Err(io::ErrorKind::ConnectionAborted.into());
+            }
+            let mut stream = TcpStream::from_std(stream)?;
+            let limit = patience.min(REUSED_SILENCE_MAX);
+            timeout(limit, stream.write_all(request)).await??;
+            // After a request that follows a reply, Linux delays its ACKs by 40 ms. A server with
+            // Nagle's algorithm would wait for one before it sends what follows the head.
+            SockRef::from(&stream).set_tcp_quickack(true)?;
+            timeout(limit, stream.peek(&mut [0])).await??;
+            self.adopt(stream, opened_at, patience)
+        };
+        send.await.inspect_err(|_| self.stop_keeping(host)).ok()
+    }
+
+    fn may_keep(&self, host: &str) -> bool {
+        self.hosts.pool.lock().wants(host, self.now())
+    }
+
+    fn keep(&self, host: &str, mut connection: Connection) {
+        connection.low_water.set(1);
+        // The next request may be another thread's, and tokio-uring gives no descriptor back.
+        let Ok(fd) = connection.low_water.fd().try_clone_to_owned() else { return };
+        connection.is_kept = true;
+        if self.hosts.pool.lock().put(host, fd.into(), connection.opened_at, self.now()) {
+            let hosts = Arc::clone(&self.hosts);
+            tokio::task::spawn_local(async move {
+                let expire = || hosts.pool.lock().expire(hosts.epoch.elapsed());
+                while let Some(pause) = expire() {
+                    tokio::time::sleep(pause).await;
+                }
+            });
+        }
+    }
+
+    fn stop_keeping(&self, host: &str) {
+        self.hosts.pool.lock().avoid(host, self.now());
+    }
+}
+
+impl Sockets {
+    async fn connect(&self, host: &str) -> io::Result<TcpStream> {
+        TcpStream::connect(&self.hosts.names.resolve(host, self.now()).await?[..]).await
+    }
+
+    /// tokio-uring has no timeouts, so a request is sent with tokio, which then hands the socket over.
+    fn adopt(
+        &self,
+        stream: TcpStream,
+        opened_at: Duration,
+        patience: Duration,
+    ) -> io::Result<Connection> {
+        let low_water = LowWater { fd: stream.as_raw_fd(), bytes: 1 };
         let stream = if self.uring {
             let stream = stream.into_std()?;
             stream.set_nonblocking(false)?;
@@ -95,25 +191,17 @@ impl Network for Sockets {
         } else {
             Stream::Epoll(stream)
         };
-        Ok(Connection { stream, low_water: LowWater { fd, bytes: 1 }, patience })
+        Ok(Connection { stream, low_water, patience, opened_at, is_kept: false })
     }
-}
-
-/// A look-up can neither be timed out nor cancelled, so it has a thread that nobody waits for.
-async fn resolve(host: &str) -> io::Result<Vec<SocketAddr>> {
-    if let Ok(address) = host.parse() {
-        return Ok(vec![address]);
-    }
-    let (host, (reply, addresses)) = (host.to_owned(), futures_channel::oneshot::channel());
-    let look_up = move || reply.send(host.to_socket_addrs().map(Vec::from_iter));
-    std::thread::Builder::new().name("rm-resolve".into()).spawn(look_up)?;
-    addresses.await.map_err(io::Error::other)?
 }
 
 struct Connection {
     stream: Stream,
     low_water: LowWater,
     patience: Duration,
+    opened_at: Duration,
+    /// Whether the pool has the socket too, under another descriptor.
+    is_kept: bool,
 }
 
 enum Stream {
@@ -128,7 +216,7 @@ impl Socket for Connection {
         limit_bytes: usize,
         owed_bytes: u64,
     ) -> (Page, io::Result<()>) {
-        let Self { stream, low_water, patience } = self;
+        let Self { stream, low_water, patience, .. } = self;
         // In steps, so that it is not set again for each read.
         let step_bytes =
             owed_bytes.min(LOW_WATER_BYTES).checked_ilog2().map_or(1, |bits| 1 << bits);
@@ -174,11 +262,11 @@ impl Stream {
     }
 }
 
-impl Drop for Stream {
+impl Drop for Connection {
     fn drop(&mut self) {
         // tokio-uring keeps the page of an abandoned read until it completes. Closing would not end
         // the read, and this does.
-        if let Self::Uring(stream) = self {
+        if let (Stream::Uring(stream), false) = (&self.stream, self.is_kept) {
             let _ = stream.shutdown(Shutdown::Both);
         }
     }

@@ -27,7 +27,7 @@ impl Session {
     pub fn new(settings: Shuffle, maps: u32, limits: &Limits, tally: Arc<Tally>) -> Result<Self> {
         check_id(&settings.job_id)?;
         // The rest of the line is its fixed words and the partition.
-        let ids_bytes_max = REQUEST_LINE_MAX - settings.job_id.len() - 64;
+        let ids_bytes_max = REQUEST_LINE_MAX - settings.job_id.len() - 80;
         let Shuffle { retry_for, maps_can_rerun, .. } = settings;
         let connections = limits.streams_max();
         let scheduler = Scheduler::new(

@@ -19,6 +19,7 @@ pub struct Shuffle {
     pub(crate) read_timeout: Duration,
     pub(crate) retry_for: Duration,
     pub(super) maps_can_rerun: bool,
+    pub(super) keep_alive: bool,
     pub(super) on_failure: Option<OnFailure>,
     pub(super) on_fetched: Option<OnFetched>,
 }
@@ -34,6 +35,7 @@ impl Shuffle {
             read_timeout: Duration::from_secs(60),
             retry_for: Duration::from_secs(180),
             maps_can_rerun: false,
+            keep_alive: true,
             on_failure: None,
             on_fetched: None,
         }
@@ -69,6 +71,14 @@ impl Shuffle {
     #[must_use]
     pub fn maps_can_rerun(mut self, can_rerun: bool) -> Self {
         self.maps_can_rerun = can_rerun;
+        self
+    }
+
+    /// Whether a connection may serve several requests, also those of the node's other reduces. On by
+    /// default. One that is idle takes a place on its server for about a second at most.
+    #[must_use]
+    pub fn keep_alive(mut self, keep_alive: bool) -> Self {
+        self.keep_alive = keep_alive;
         self
     }
 

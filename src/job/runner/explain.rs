@@ -10,8 +10,33 @@ use crate::reduce::builtin::ReducerError;
 use crate::reduce::output::OutputError;
 use crate::{Damage, Error};
 
+/// A failure that a run with fewer partitions or threads at once may not have.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Shortage(pub String);
+
+pub fn is_shortage(error: &Error) -> bool {
+    match error {
+        Error::CodecTooLarge { .. } | Error::ScratchLimit { .. } => true,
+        Error::System { cause, .. } | Error::Unreadable { cause, .. } => lacks_descriptors(cause),
+        _ => false,
+    }
+}
+
+fn lacks_descriptors(cause: &std::io::Error) -> bool {
+    cause.raw_os_error() == Some(libc::EMFILE)
+}
+
 pub fn reducer_error(plan: &Plan, error: ReducerError) -> Failure {
     match error {
+        ReducerError::Input(error) if is_shortage(&error) => {
+            Shortage(format!("{:#}", engine_error(plan, error))).into()
+        }
+        ReducerError::Output(OutputError::File { error: ref cause, .. })
+            if lacks_descriptors(cause) =>
+        {
+            Shortage(error.to_string()).into()
+        }
         ReducerError::Input(error) => engine_error(plan, error),
         ReducerError::Output(OutputError::Write(cause)) if plan.files.is_none() => {
             Failure::new(cause).context(Stdout)

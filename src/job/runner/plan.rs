@@ -3,6 +3,7 @@
 //! Invariant: every wrong flag or setting is refused here, before anything is fetched or written.
 //! A setting that would change Hadoop's result is honoured, overridden by a flag, or an error.
 
+use std::cmp::Ordering::Equal;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -10,14 +11,15 @@ use anyhow::Result;
 use super::partition_log::PartitionLog;
 use super::partition_report::PartitionReport;
 use super::turns;
-use crate::Order;
+use crate::format::shuffle::HmacAlgorithm;
 use crate::format::{Codec, Writable};
 use crate::job::error::usage;
 use crate::job::properties as names;
 use crate::job::units::{local_dir, show_count};
-use crate::job::{Comparator, JobDir, Properties, RecordFormat};
+use crate::job::{Comparator, JobDir, Properties, RecordFormat, set};
 use crate::reduce::builtin::{Pipe, Sum};
 use crate::reduce::output::{Format, PartFile, Partitions, SinkOptions};
+use crate::{Job, Order};
 
 const OLD_REDUCER_CLASS: &str = "mapred.reducer.class";
 const OLD_OUTPUT_FORMAT: &str = "mapred.output.format.class";
@@ -121,6 +123,7 @@ pub enum Reducer {
 pub struct Servers {
     pub hosts: Vec<String>,
     pub secret: Vec<u8>,
+    pub hmac: HmacAlgorithm,
     /// Whether to make sure that they have no partition beyond the job's last.
     pub checks_surplus: bool,
 }
@@ -194,7 +197,12 @@ impl Plan {
             return Err(usage!("{SHUFFLE_TLS} is true, and --from speaks only plain HTTP"));
         } else {
             let checks_surplus = !work.servers_gave_settings && partitions.numbers().end == count;
-            Some(Servers { hosts: work.from.clone(), secret: job.secret()?, checks_surplus })
+            Some(Servers {
+                hosts: work.from.clone(),
+                secret: job.secret()?,
+                hmac: job.hmac()?,
+                checks_surplus,
+            })
         };
         let digest = work.digest;
         let mut settings_bytes = properties.held_bytes();
@@ -217,6 +225,19 @@ impl Plan {
             files,
             digest,
             discard: work.discard,
+        })
+    }
+
+    /// What the engine must know of the records and of their reduce.
+    pub fn engine_job(&self) -> Job {
+        let job = Job::new(self.records.sort.order.clone())
+            .codec(self.records.codec)
+            .codec_buffer_bytes(self.records.codec_buffer_bytes);
+        let job = set(job, self.combiner, |job, sum| {
+            job.combiner(move |records, out| sum.combine(records, out))
+        });
+        set(job, self.grouping.clone(), |job, order| {
+            job.grouping(move |a, b| order.compare(a, b) == Some(Equal))
         })
     }
 
@@ -289,8 +310,17 @@ fn reducer(job: &JobDir, work: &Work, records: &RecordFormat) -> Result<Reducer>
         ReducerName::Identity => Reducer::Identity,
         ReducerName::Null => Reducer::Null,
         ReducerName::Count => Reducer::Count,
-        ReducerName::Sum => Reducer::Sum(sum(records, "--reducer sum")?),
+        ReducerName::Sum => {
+            // The new API reads each record's key into the object that the reducer then writes.
+            let is_new_api = work.reducer.is_none() && has_new_api_class(&job.properties)?;
+            Reducer::Sum(sum(records, "--reducer sum")?.last_key(is_new_api))
+        }
     })
+}
+
+fn has_new_api_class(properties: &Properties) -> Result<bool> {
+    let class = properties.get(names::REDUCER_CLASS)?.unwrap_or_default();
+    Ok(class.starts_with("org.apache.hadoop.mapreduce.") && !is_old_api(properties)?)
 }
 
 fn reducer_of_job(properties: &Properties) -> Result<ReducerName> {

@@ -3,7 +3,6 @@
 //! Invariant: output is committed only after every partition has been read to its end. The first
 //! error, or a signal, cancels all the others.
 
-use std::cmp::Ordering::Equal;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,6 +18,7 @@ use super::partition_report::PartitionReport;
 use super::plan::{OutputFiles, Reducer, Servers};
 use super::report::{Report, Stopwatch};
 use super::sources::Sources;
+use super::tuning::Spread;
 use super::turns::Turns;
 use super::watch::{Observer, Watch};
 use super::{Io, Plan, Tuning, explain, surplus};
@@ -205,16 +205,8 @@ impl Run<'_> {
 
     fn job(&self, partition: u32) -> Job {
         let Self { plan, tuning, .. } = *self;
-        let records = &plan.records;
-        let mut job = Job::new(records.sort.order.clone())
-            .codec(records.codec)
-            .codec_buffer_bytes(records.codec_buffer_bytes);
-        job = set(job, tuning.merge_factor, |job, runs| job.merge_factor(runs as usize));
-        job = set(job, plan.combiner, |job, sum| {
-            job.combiner(move |records, out| sum.combine(records, out))
-        });
-        job = set(job, plan.grouping.clone(), |job, order| {
-            job.grouping(move |a, b| order.compare(a, b) == Some(Equal))
+        let job = set(plan.engine_job(), tuning.merge_factor, |job, runs| {
+            job.merge_factor(runs as usize)
         });
         set(job, plan.servers.as_ref(), |job, servers| {
             let watch = Arc::clone(&self.watch);
@@ -226,7 +218,8 @@ impl Run<'_> {
     }
 
     fn shuffle(&self, servers: &Servers, partition: u32) -> Shuffle {
-        let shuffle = Shuffle::new(&self.plan.job.id, partition, servers.secret.clone());
+        let shuffle =
+            Shuffle::new(&self.plan.job.id, partition, servers.secret.clone()).hmac(servers.hmac);
         let shuffle = set(shuffle, self.tuning.read_timeout, Shuffle::read_timeout);
         set(shuffle, self.tuning.retry_for, Shuffle::retry_for)
     }
@@ -275,8 +268,9 @@ impl Run<'_> {
         out: W,
         report: &mut PartitionReport,
     ) -> Result<W, ReducerError> {
+        let Settings { concurrent_reduces: reduces, threads, .. } = self.settings;
         let compressing_bytes =
-            self.tuning.compressing_bytes(self.plan, self.settings.concurrent_reduces);
+            self.tuning.compressing_bytes(self.plan, Spread { reduces, threads });
         let options = self
             .plan
             .sink_options

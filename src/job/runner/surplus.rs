@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::Shuffle;
+use crate::fetch::shuffle::pool::KEPT_FOR;
 use crate::format::shuffle::{self, MapHeader, Reply};
 
 const CONNECTIONS_MAX: usize = 16;
@@ -71,6 +72,8 @@ async fn ask_until_answered(shuffle: Shuffle, host: String, attempt: String) -> 
             ),
             Ok(Answer::HungUp) if hang_ups + 1 < HANG_UPS_MAX => hang_ups += 1,
             Ok(Answer::Refused | Answer::HungUp) => break,
+            // The node's own idle connections may be what fills the server.
+            Err(_) if started.elapsed() < 2 * KEPT_FOR => {}
             Err(error) if started.elapsed() >= shuffle.retry_for => {
                 bail!(
                     "cannot ask {host} whether the job has more partitions: {error} (see --retry-for)"

@@ -1,5 +1,7 @@
 //! The flags that change how fast a reduce runs and what it takes, but never its result.
 
+use std::fmt;
+use std::iter::successors;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,10 +9,12 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::Plan;
+use super::explain::{self, Shortage};
 use crate::format::Codec;
 use crate::job::error::usage;
 use crate::job::set;
 use crate::job::units::{self, Cores, MEMORY_BYTES_MIN, MIB};
+use crate::node::THREADS_MAX;
 use crate::{Error, IoMode, Node, NodeBuilder, OnePass};
 
 /// Partitions run side by side only while each has this much of the budget.
@@ -97,9 +101,13 @@ impl Tuning {
         }
     }
 
-    /// What each of so many partitions may use to compress its output on other cores.
-    pub fn compressing_bytes(&self, plan: &Plan, reduces: usize) -> u64 {
-        let wanted_bytes = (self.threads().div_ceil(reduces) + 1) * plan.format.task_bytes();
+    /// What each partition may use to compress its output on other cores.
+    pub(super) fn compressing_bytes(
+        &self,
+        plan: &Plan,
+        Spread { reduces, threads }: Spread,
+    ) -> u64 {
+        let wanted_bytes = (threads.div_ceil(reduces) + 1) * plan.format.task_bytes();
         (wanted_bytes as u64)
             .min(self.memory_bytes().saturating_sub(MEMORY_BYTES_MIN) / 4 / reduces as u64)
     }
@@ -116,29 +124,65 @@ impl Tuning {
         self.threads.map_or_else(|| self.cores(), usize::from)
     }
 
-    /// Starts a node that is sized for `plan`.
-    pub fn start_node(&self, plan: &Plan) -> Result<Node> {
-        let cores = self.cores.clone().map(|cores| cores.0);
-        let demand = Demand {
+    fn demand(&self, plan: &Plan) -> Demand {
+        Demand {
             memory_bytes: self.memory_bytes(),
             partitions: plan.partitions.numbers().len(),
             maps: plan.job.maps.list.len() as u64,
             output_bytes: plan.output_bytes() + REDUCER_THREAD_BYTES,
             shared_bytes: plan.shared_bytes(),
             key_bytes: self.max_key_size.unwrap_or(0),
-        };
+        }
+    }
+
+    /// As much at once as the cores allow and `plan`'s settings leave room for.
+    pub(super) fn spread(&self, plan: &Plan) -> Spread {
+        let demand = self.demand(plan);
         let reduces = match self.concurrent_reduces {
             // One such decoder can need memory that a later partition holds while it waits to print.
             _ if plan.prints() && matches!(plan.records.codec, Codec::Bzip2 | Codec::Zstd) => 1,
             Some(reduces) => reduces.get().min(demand.partitions),
             None => demand.reduces(self.cores()),
         };
+        let (widest, job) = (Spread { reduces, threads: self.threads() }, plan.engine_job());
+        let has_room =
+            |&spread: &Spread| self.builder(plan, spread).is_ok_and(|node| node.has_room_for(&job));
+        let halved = |&spread: &Spread| self.narrower(spread, spread.reduces.max(2) / 2);
+        // If none has room, starting the node or its first reduce says why.
+        successors(Some(widest), halved).find(has_room).unwrap_or(widest)
+    }
+
+    /// The next step towards what one core would do: down to `reduces` at once, or else to one thread.
+    pub(super) fn narrower(&self, spread: Spread, reduces: usize) -> Option<Spread> {
+        if spread.reduces > reduces && self.concurrent_reduces.is_none() {
+            return Some(Spread { reduces, ..spread });
+        }
+        // A number of threads that is out of range stays an error.
+        (2..=THREADS_MAX).contains(&spread.threads).then_some(Spread { threads: 1, ..spread })
+    }
+
+    /// Starts a node that is sized for `plan`.
+    pub fn start_node(&self, plan: &Plan) -> Result<Node> {
+        self.start_spread(plan, self.spread(plan))
+    }
+
+    pub(super) fn start_spread(&self, plan: &Plan, spread: Spread) -> Result<Node> {
+        self.builder(plan, spread)?.start().map_err(|error| match error {
+            Error::Invalid(_) => usage!("{error}"),
+            Error::Scratch { dir, cause } => usage!("--scratch {}: {cause}", dir.display()),
+            error if explain::is_shortage(&error) => Shortage(error.to_string()).into(),
+            error => error.into(),
+        })
+    }
+
+    fn builder(&self, plan: &Plan, spread: Spread) -> Result<NodeBuilder> {
+        let (demand, reduces) = (self.demand(plan), spread.reduces);
         let engine_bytes = demand.engine_bytes(reduces);
         if reduces > 1 && engine_bytes < MEMORY_BYTES_MIN {
             return Err(usage!("--memory is too little for --concurrent-reduces {reduces}"));
         }
         // One reduce is promised to finish in the least budget, whatever its output takes.
-        let compressing_bytes = reduces as u64 * self.compressing_bytes(plan, reduces);
+        let compressing_bytes = reduces as u64 * self.compressing_bytes(plan, spread);
         let engine_bytes = engine_bytes.saturating_sub(compressing_bytes).max(MEMORY_BYTES_MIN);
         let mut builder = Node::builder()
             .memory(demand.memory_bytes)
@@ -153,13 +197,21 @@ impl Tuning {
         builder = self.scratch.iter().fold(builder, NodeBuilder::scratch_dir);
         builder = set(builder, self.scratch_limit, NodeBuilder::scratch_limit);
         builder = set(builder, self.max_key_size, NodeBuilder::max_key_bytes);
-        builder = set(builder, self.threads.map(usize::from), NodeBuilder::threads);
-        builder = set(builder, cores, NodeBuilder::cores);
-        builder.start().map_err(|error| match error {
-            Error::Invalid(_) => usage!("{error}"),
-            Error::Scratch { dir, cause } => usage!("--scratch {}: {cause}", dir.display()),
-            error => error.into(),
-        })
+        builder = set(builder, self.cores.clone().map(|cores| cores.0), NodeBuilder::cores);
+        Ok(builder.threads(spread.threads))
+    }
+}
+
+/// How much of a run happens at once.
+#[derive(Clone, Copy)]
+pub(super) struct Spread {
+    pub reduces: usize,
+    pub threads: usize,
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "--concurrent-reduces {} --threads {}", self.reduces, self.threads)
     }
 }
 

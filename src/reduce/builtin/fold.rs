@@ -64,6 +64,8 @@ impl Total for Count {
 pub(super) struct Folded {
     /// The total of the first records, if their group has started before.
     head: Option<Vec<u8>>,
+    /// The last key of those, if that is the one to write.
+    head_key: Option<Vec<u8>>,
     /// The groups that start and end here, formatted.
     lines: Buffer<u8>,
     /// The key and the total so far of the last group that starts here.
@@ -72,6 +74,7 @@ pub(super) struct Folded {
 
 pub(super) struct Fold<T> {
     total: T,
+    writes_last_key: bool,
     formatter: Formatter,
     chunks: Chunks<u8>,
     /// The total in it is that of its last group. That is the head's until it has a tail.
@@ -79,14 +82,19 @@ pub(super) struct Fold<T> {
 }
 
 impl<T: Total> Fold<T> {
-    pub fn new(total: T, formatter: Formatter, chunks: Chunks<u8>) -> Self {
-        Self { total, formatter, chunks, open: None }
+    pub fn new(total: T, writes_last_key: bool, formatter: Formatter, chunks: Chunks<u8>) -> Self {
+        Self { total, writes_last_key, formatter, chunks, open: None }
     }
 }
 
 impl<T: Total> Clone for Fold<T> {
     fn clone(&self) -> Self {
-        Self::new(self.total.clone(), self.formatter.clone(), self.chunks.clone())
+        Self::new(
+            self.total.clone(),
+            self.writes_last_key,
+            self.formatter.clone(),
+            self.chunks.clone(),
+        )
     }
 }
 
@@ -99,9 +107,13 @@ impl<T: Total> Worker for Fold<T> {
     }
 
     fn take(&mut self, records: Records<'_>) -> Result<usize, ReducerError> {
-        let Self { total, formatter, chunks, open } = self;
-        let Folded { head, lines, tail } =
-            open.get_or_insert_with(|| Folded { head: None, lines: chunks.take(), tail: None });
+        let Self { total, writes_last_key, formatter, chunks, open } = self;
+        let Folded { head, head_key, lines, tail } = open.get_or_insert_with(|| Folded {
+            head: None,
+            head_key: None,
+            lines: chunks.take(),
+            tail: None,
+        });
         let line_bytes_max = |key: &[u8]| formatter.bytes_max(1, key.len() + TOTAL_BYTES_MAX);
         // The key of the open group, which is copied only if that outlasts these records.
         let (saved_key, mut result) =
@@ -125,6 +137,11 @@ impl<T: Total> Worker for Fold<T> {
                 key = Some(first.key);
             } else if key.is_none() {
                 head.get_or_insert_default();
+                if *writes_last_key {
+                    first.key.clone_into(head_key.get_or_insert_default());
+                }
+            } else if *writes_last_key {
+                key = Some(first.key);
             }
             total.add_entry(records, taken)?;
             taken += 1;
@@ -145,6 +162,7 @@ impl<T: Total> Worker for Fold<T> {
 /// Puts the groups that cross chunks together, and writes everything in order.
 pub(super) struct Joiner<'a, T, W: Write> {
     total: T,
+    writes_last_key: bool,
     /// The key of the open group, if there is one.
     key: Option<Vec<u8>>,
     result: Vec<u8>,
@@ -152,8 +170,8 @@ pub(super) struct Joiner<'a, T, W: Write> {
 }
 
 impl<'a, T: Total, W: Write> Joiner<'a, T, W> {
-    pub fn new(total: T, sink: &'a mut Sink<W>) -> Self {
-        Self { total, key: None, result: Vec::new(), sink }
+    pub fn new(total: T, writes_last_key: bool, sink: &'a mut Sink<W>) -> Self {
+        Self { total, writes_last_key, key: None, result: Vec::new(), sink }
     }
 
     #[inline]
@@ -162,11 +180,16 @@ impl<'a, T: Total, W: Write> Joiner<'a, T, W> {
             Item::Record(record) => {
                 if record.starts_group {
                     self.end_group()?;
+                }
+                if record.starts_group || self.writes_last_key {
                     record.key.clone_into(self.key.get_or_insert_default());
                 }
                 self.total.add(record.key, record.value)?;
             }
-            Item::Chunk(Folded { head, lines, tail }) => {
+            Item::Chunk(Folded { head, head_key, lines, tail }) => {
+                if head_key.is_some() {
+                    self.key = head_key;
+                }
                 if let Some(partial) = head {
                     self.total
                         .add_partial(self.key.as_ref().expect("the group has started"), &partial)?;

@@ -73,17 +73,17 @@ pub fn count<W: Write>(
     sink: &mut Sink<W>,
     observe: Option<Observer<'_>>,
 ) -> Result<(), ReducerError> {
-    fold(groups, sink, observe, Count::default())
+    fold(groups, sink, observe, Count::default(), false)
 }
 
-/// Writes each group's first key with the sum of its values, which keeps their type.
+/// Writes each group's first key, or its [last](Sum::last_key), with the sum of its values, which keeps their type.
 pub fn sum<W: Write>(
     groups: Groups,
     sum: Sum,
     sink: &mut Sink<W>,
     observe: Option<Observer<'_>>,
 ) -> Result<(), ReducerError> {
-    sum::with_total!(sum, |total| fold(groups, sink, observe, total))
+    sum::with_total!(sum, |total| fold(groups, sink, observe, total, sum.writes_last_key))
 }
 
 fn fold<W: Write>(
@@ -91,9 +91,16 @@ fn fold<W: Write>(
     sink: &mut Sink<W>,
     observe: Option<Observer<'_>>,
     total: impl fold::Total,
+    writes_last_key: bool,
 ) -> Result<(), ReducerError> {
-    let (formatter, mut joiner) = (sink.formatter(), fold::Joiner::new(total.clone(), sink));
-    run(groups, observe, |chunks| Fold::new(total, formatter, chunks), |item| joiner.take(item))?;
+    let (formatter, mut joiner) =
+        (sink.formatter(), fold::Joiner::new(total.clone(), writes_last_key, sink));
+    run(
+        groups,
+        observe,
+        |chunks| Fold::new(total, writes_last_key, formatter, chunks),
+        |item| joiner.take(item),
+    )?;
     joiner.end_group()
 }
 

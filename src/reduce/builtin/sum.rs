@@ -16,6 +16,7 @@ use crate::{Emitter, Record};
 pub struct Sum {
     pub(super) key: Option<Writable>,
     pub(super) value: Writable,
+    pub(super) writes_last_key: bool,
 }
 
 /// Why values could not be added.
@@ -84,9 +85,16 @@ impl Sum {
     pub fn new(key: Option<Writable>, value: Writable) -> Result<Self, SumError> {
         use Writable::{Int, Long, Text, VInt, VLong};
         match value {
-            Int | Long | VInt | VLong | Text => Ok(Self { key, value }),
+            Int | Long | VInt | VLong | Text => Ok(Self { key, value, writes_last_key: false }),
             _ => Err(SumError::Unsupported(value)),
         }
+    }
+
+    /// Where unequal keys form one group, writes the last of them instead of the first, as the
+    /// `IntSumReducer` and `LongSumReducer` of Hadoop's new API do.
+    #[must_use]
+    pub fn last_key(self, writes_last_key: bool) -> Self {
+        Self { writes_last_key, ..self }
     }
 
     /// Replaces some records of one key with their sum: a [combiner](crate::Job::combiner).

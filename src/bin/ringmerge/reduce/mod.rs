@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use ringmerge::job::interrupt::Interrupt;
-use ringmerge::job::runner::{Plan, Tuning, Work, run_plan};
+use ringmerge::job::runner::{Plan, Tuning, Work, run_plan, with_reruns};
 use ringmerge::job::{JobDir, Overrides};
 
 use crate::exit::AfterCommit;
@@ -51,11 +51,12 @@ pub fn run(mut args: Args, interrupt: &Interrupt) -> Result<()> {
     let has_terminal = io::stderr().is_terminal() && !(plan.prints() && io::stdout().is_terminal());
     let is_watched = has_terminal && !args.quiet;
 
-    let node = args.tuning.start_node(&plan)?;
     let trace = args.trace.as_deref().map(Trace::create).transpose()?;
     let console = Console::new(is_watched);
-    let report = trace::record(trace.as_ref(), &node, || {
-        run_plan(&plan, &args.tuning, &node, Box::new(stdio::stdout()), console.clone(), interrupt)
+    let report = with_reruns(&plan, &args.tuning, stdio::stdout(), &*console, |node, stdout| {
+        trace::record(trace.as_ref(), node, || {
+            run_plan(&plan, &args.tuning, node, stdout, console.clone(), interrupt)
+        })
     });
     console.clear();
     let report = report?;
