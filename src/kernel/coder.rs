@@ -67,6 +67,14 @@ impl Lead {
         self.codes[0]
     }
 
+    /// The order of two keys, given their leads. `by_rest` compares keys that those do not settle.
+    #[inline(always)]
+    pub fn order(self, other: Self, by_rest: impl FnOnce() -> Ordering) -> Ordering {
+        self.codes
+            .cmp(&other.codes)
+            .then_with(|| if self.is_whole { Ordering::Equal } else { by_rest() })
+    }
+
     /// The code of a record against the one before it in its input, or `None` if it is out of order.
     /// `keys` gives the key before and the record's own.
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Coder, Key, Numbers, Vectors};
+use super::{Coder, Key, Lead, Numbers, Vectors};
 use crate::format::{KeyFields, Writable};
 
 type Compare = dyn Fn(&[u8], &[u8]) -> Ordering + Send + Sync;
@@ -74,9 +74,12 @@ impl Order {
         })
     }
 
-    /// Whether `key` is of this order's type.
-    pub(crate) fn accepts(&self, key: &[u8]) -> bool {
-        with_coder!(self, |coder| coder.prefix_bytes(Key::exact(key)).is_some())
+    /// The first words of `key`, or `None` if it is not of this order's type.
+    pub(crate) fn lead(&self, key: &[u8]) -> Option<Lead> {
+        let key = Key::exact(key);
+        with_coder!(self, |coder| coder
+            .prefix_bytes(key)
+            .map(|prefix| coder.lead(key.skip(prefix))))
     }
 
     pub(crate) fn fields(&self) -> Option<&Arc<KeyFields>> {

@@ -9,6 +9,9 @@ use super::window::Credit;
 use crate::format::ifile::{self, Header, Parsed};
 use crate::kernel::prefetch;
 
+/// How far ahead of itself a walk loads a page that has left the cache.
+const AHEAD_BYTES: usize = 2048;
+
 pub(crate) struct Block {
     // The bytes are declared before their credit, so that they are free before anyone is told so.
     pub(super) bytes: Bytes,
@@ -81,8 +84,13 @@ impl Block {
         self.marks[stretch.min(self.marks.len() - 1)] as usize
     }
 
-    /// The record that starts at `offset`.
     #[inline]
+    pub(super) fn prefetch_mark(&self, position: u64) {
+        prefetch(&self.marks, ((position - self.start) >> self.mark_shift) as usize);
+    }
+
+    /// The record that starts at `offset`.
+    #[inline(always)]
     pub(super) fn record_at(&self, offset: usize) -> Found<'_> {
         let record = &self.bytes[offset..];
         let (tag_bytes, found) = match self.map {
@@ -120,12 +128,24 @@ fn walk<const TAG_BYTES: usize>(
     while let Some(mark) = marks.get_mut(start >> mark_shift)
         && let Some((_, header)) = header::<TAG_BYTES>(&bytes[start..])
     {
-        let end = start + TAG_BYTES + header.header_bytes + header.key_bytes + header.value_bytes;
-        if end > bytes.len() || header.key_bytes > key_bytes_max {
+        let size_bytes = TAG_BYTES + header.header_bytes + header.key_bytes + header.value_bytes;
+        if start + size_bytes > bytes.len() || header.key_bytes > key_bytes_max {
             break;
         }
-        prefetch(bytes, end + 1024);
-        (*mark, start, records) = (start as u32, end, records + 1);
+        prefetch(bytes, start + AHEAD_BYTES);
+        let lengths =
+            |start: usize| bytes.get(start + TAG_BYTES..).and_then(<[u8]>::first_chunk::<2>);
+        let same = lengths(start).filter(|_| header.header_bytes == 2);
+        (*mark, start, records) = (start as u32, start + size_bytes, records + 1);
+        // Neighbours often have the same lengths. The next address then does not wait for this load.
+        while same.is_some()
+            && lengths(start) == same
+            && start + size_bytes <= bytes.len()
+            && let Some(mark) = marks.get_mut(start >> mark_shift)
+        {
+            prefetch(bytes, start + AHEAD_BYTES);
+            (*mark, start, records) = (start as u32, start + size_bytes, records + 1);
+        }
     }
     (start, records)
 }

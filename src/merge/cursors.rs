@@ -9,9 +9,11 @@ use std::sync::Arc;
 use super::block::{Block, index_of};
 use super::horizon::{unsorted, wrong_type};
 use super::record::Entry;
-use super::scan::{SCANNED_LEN, Scanned, Scanner, Span};
+use super::scan::{AHEAD_BYTES, SCANNED_LEN, Scanned, Scanner, Span};
 use crate::error::Result;
-use crate::kernel::{Code, Coder, Contender, EXHAUSTED, Heads, Key, Order, Tree, with_coder};
+use crate::kernel::{
+    Code, Coder, Contender, EXHAUSTED, Heads, Key, Order, Tree, prefetch, with_coder,
+};
 
 /// The records of one input that are in a slab: some of the slab's blocks, and positions in them.
 pub(super) struct Extent {
@@ -55,6 +57,15 @@ impl<'a> SlabMerge<'a> {
             scanner,
             order,
         };
+        // A scan loads what the next one will read. Nothing has done that for the first.
+        for Extent { blocks: own, positions } in extents {
+            let block = &blocks[own.start + index_of(&blocks[own.clone()], positions.start)];
+            let offsets = positions.start - block.start..positions.end - block.start;
+            offsets
+                .take(AHEAD_BYTES)
+                .step_by(64)
+                .for_each(|offset| prefetch(&block.bytes, offset as usize));
+        }
         let (tree, winner) = with_coder!(order, |coder| {
             let open = |(cursor, Extent { blocks: own, positions }): (usize, &Extent)| {
                 let block = own.start + index_of(&blocks[own.clone()], positions.start);

@@ -5,13 +5,16 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::Rules;
 use super::block::{Block, Found, index_of};
 use super::record::split_rekeyed;
 use crate::error::{Error, Result};
 use crate::format::quote;
-use crate::kernel::Order;
+use crate::kernel::{Coder, Key, Order, prefetch, with_coder};
+
+const UNKNOWN: u64 = u64::MAX;
 
 /// A copy of the record's key, so that it keeps no block from being freed.
 pub(super) struct Horizon {
@@ -19,6 +22,8 @@ pub(super) struct Horizon {
     pub rank: u32,
     /// The own key of a rekeyed record, and whether it is irregular.
     pub own_key: Option<(Vec<u8>, bool)>,
+    /// Where it falls in each input, once one of the two slabs beside it has found that.
+    positions: Box<[AtomicU64]>,
 }
 
 /// Where a horizon falls in one input: the records before `start` do not follow it, and the record at
@@ -26,71 +31,118 @@ pub(super) struct Horizon {
 pub(super) type Boundary = Range<u64>;
 
 impl Horizon {
-    pub fn new(block: &Block, record: Found<'_>, rules: &Rules) -> Self {
+    pub fn new(block: &Block, record: Found<'_>, inputs: usize, rules: &Rules) -> Self {
         let own_key = rules.key_fields.as_ref().map(|_| {
             let (key, _, is_irregular) =
                 split_rekeyed(&block.bytes[record.key_at + record.key.len()..]);
             (key.to_vec(), is_irregular)
         });
-        Self { key: record.key.to_vec(), rank: record.rank, own_key }
+        let positions = (0..inputs).map(|_| AtomicU64::new(UNKNOWN)).collect();
+        Self { key: record.key.to_vec(), rank: record.rank, own_key, positions }
     }
 
-    #[inline]
-    pub fn precedes(&self, record: Found<'_>, order: &Order) -> Result<bool> {
-        precedes((&self.key, self.rank), record, order)
-    }
-
-    /// Halves `boundary` until it is no longer than `tolerance_bytes`, which spans two marks or more.
-    pub fn narrow(
+    /// For each search, the position of the first record that follows the horizon. Two slabs that
+    /// both search get the same answers, even if an input is not sorted.
+    pub fn locate<'a>(
         &self,
-        blocks: &[Arc<Block>],
-        mut boundary: Boundary,
-        tolerance_bytes: u64,
-        order: &Order,
-    ) -> Result<Boundary> {
-        while boundary.end - boundary.start > tolerance_bytes {
-            let middle = boundary.start.midpoint(boundary.end);
-            let block = &blocks[index_of(blocks, middle)];
-            let offset = block.mark(middle);
-            let record = block.record_at(offset);
-            if self.precedes(record, order)? {
-                boundary.end = block.start + offset as u64;
-            } else {
-                boundary.start = block.start + record.end as u64;
+        searches: impl Iterator<Item = Search<'a>>,
+        rules: &Rules,
+    ) -> Result<Vec<u64>> {
+        let (mut positions, mut open) = (Vec::with_capacity(searches.size_hint().0), Vec::new());
+        for search in searches {
+            let known = self.positions[search.input].load(Relaxed);
+            positions.push(if known == UNKNOWN { search.boundary.start } else { known });
+            if known == UNKNOWN && !search.boundary.is_empty() {
+                open.push(Probe {
+                    number: positions.len() - 1,
+                    block: &search.blocks[0],
+                    offset: 0,
+                    search,
+                });
             }
         }
-        Ok(boundary)
+        with_coder!(rules.order, |coder| coder.run(
+            #[inline(always)]
+            |coder| self.search(open, &mut positions, coder, rules)
+        ))?;
+        Ok(positions)
     }
 
-    /// The position of the first record that follows the horizon. The slabs on both sides of a
-    /// boundary each call this, and get the same answer even if the input is not sorted.
-    pub fn locate(&self, blocks: &[Arc<Block>], boundary: Boundary, rules: &Rules) -> Result<u64> {
-        let Range { start: mut position, end } =
-            self.narrow(blocks, boundary, 2 << rules.mark_shift(), &rules.order)?;
-        while position < end {
-            let (block, record) = record_at(blocks, position);
-            if self.precedes(record, &rules.order)? {
-                break;
+    /// Every probe misses the cache twice. So all inputs take each step together, and their misses overlap.
+    #[inline(always)]
+    fn search(
+        &self,
+        mut open: Vec<Probe<'_>>,
+        positions: &mut [u64],
+        coder: &impl Coder,
+        rules: &Rules,
+    ) -> Result<()> {
+        let own = Key::exact(&self.key);
+        let own = own.skip(coder.prefix_bytes(own).expect("a horizon's key has been checked"));
+        let (own_lead, walked_bytes) = (coder.lead(own), 2 << rules.mark_shift());
+        while !open.is_empty() {
+            // The marks halve a long boundary. A short one is walked from its start.
+            for Probe { search: Search { blocks, boundary, .. }, block, .. } in &mut open {
+                let is_long = boundary.end - boundary.start > walked_bytes;
+                let position =
+                    if is_long { boundary.start.midpoint(boundary.end) } else { boundary.start };
+                *block = &blocks[index_of(blocks, position)];
+                block.prefetch_mark(position);
             }
-            position = block.start + record.end as u64;
+            for Probe { search: Search { boundary, .. }, block, offset, .. } in &mut open {
+                *offset = match boundary.end - boundary.start > walked_bytes {
+                    true => block.mark(boundary.start.midpoint(boundary.end)),
+                    false => (boundary.start - block.start) as usize,
+                };
+                prefetch(&block.bytes, *offset);
+                prefetch(&block.bytes, *offset + 64);
+            }
+            for Probe { search: Search { boundary, input, .. }, block, offset, number } in &mut open
+            {
+                let is_walk = boundary.end - boundary.start <= walked_bytes;
+                loop {
+                    let record = block.record_at(*offset);
+                    let key = Key::new(&block.bytes[record.key_at..], record.key.len());
+                    let key = key.skip(
+                        coder.prefix_bytes(key).ok_or_else(|| wrong_type(record, &rules.order))?,
+                    );
+                    let by_key = own_lead.order(coder.lead(key), || coder.order(own, key));
+                    if by_key.then(self.rank.cmp(&record.rank)).is_lt() {
+                        boundary.end = block.start + *offset as u64;
+                    } else {
+                        (boundary.start, *offset) = (block.start + record.end as u64, record.end);
+                    }
+                    if !is_walk || boundary.is_empty() || *offset == block.bytes.len() {
+                        break;
+                    }
+                }
+                if boundary.is_empty() {
+                    positions[*number] = boundary.start;
+                    self.positions[*input].store(boundary.start, Relaxed);
+                }
+            }
+            open.retain(|probe| !probe.search.boundary.is_empty());
         }
-        Ok(position)
+        Ok(())
     }
 }
 
-/// Whether a key, which is of the order's type, comes before `record` if it has this rank.
-#[inline]
-pub(super) fn precedes(
-    (key, rank): (&[u8], u32),
-    record: Found<'_>,
-    order: &Order,
-) -> Result<bool> {
-    let by_key = order.compare(key, record.key).ok_or_else(|| wrong_type(record, order))?;
-    Ok(by_key.then(rank.cmp(&record.rank)).is_lt())
+/// Where a horizon is to be found: an input's number, some of its blocks, and a boundary in those.
+pub(super) struct Search<'a> {
+    pub input: usize,
+    pub blocks: &'a [Arc<Block>],
+    pub boundary: Boundary,
 }
 
-#[inline]
-pub(super) fn record_at(blocks: &[Arc<Block>], position: u64) -> (&Block, Found<'_>) {
+/// A search that is under way, and the record that it looks at next.
+struct Probe<'a> {
+    search: Search<'a>,
+    number: usize,
+    block: &'a Block,
+    offset: usize,
+}
+
+fn record_at(blocks: &[Arc<Block>], position: u64) -> (&Block, Found<'_>) {
     let block = &blocks[index_of(blocks, position)];
     (block, block.record_at((position - block.start) as usize))
 }
@@ -107,18 +159,18 @@ pub(super) fn unsorted(previous: &[u8], record: Found<'_>, order: &Order) -> Err
 }
 
 /// A search has shown that an input is not sorted from `position` on. This names the two neighbours.
-/// If it has no such pair, its record there is out of order with the one before, which is `horizon`.
+/// If it has no such pair, its record there is out of order with the one before, whose key is `before`.
 #[cold]
 pub(super) fn find_disorder(
     blocks: &[Arc<Block>],
     mut position: u64,
-    horizon: &Horizon,
+    before: &[u8],
     order: &Order,
 ) -> Error {
     let (first, mut previous) = (record_at(blocks, position).1, None::<Found<'_>>);
     while blocks.last().is_some_and(|last| position < last.end()) {
         let (block, record) = record_at(blocks, position);
-        if !order.accepts(record.key) {
+        if order.lead(record.key).is_none() {
             return wrong_type(record, order);
         }
         if let Some(previous) = previous
@@ -128,5 +180,5 @@ pub(super) fn find_disorder(
         }
         (position, previous) = (block.start + record.end as u64, Some(record));
     }
-    unsorted(&horizon.key, first, order)
+    unsorted(before, first, order)
 }

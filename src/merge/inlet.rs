@@ -82,19 +82,22 @@ impl Inlet {
 /// The merge's side.
 impl Inlet {
     /// Appends the new blocks to `blocks`, and asks for those up to the position `wanted`. `reader` is
-    /// woken at the next change. Also returns the source's waker, if that has more to do now.
+    /// woken at the next change.
     pub fn exchange(
         &self,
         blocks: &mut Vec<Arc<Block>>,
         wanted: u64,
         reader: Option<&Waker>,
-    ) -> (Status, Option<Waker>) {
+    ) -> Status {
         let mut state = self.0.lock();
         blocks.append(&mut state.blocks);
         state.wanted = wanted;
         state.reader = reader.cloned();
         let is_short = blocks.last().is_none_or(|last| last.end() < wanted);
-        (state.status, state.source.take_if(|_| is_short))
+        let (status, source) = (state.status, state.source.take_if(|_| is_short));
+        drop(state);
+        source.into_iter().for_each(Waker::wake);
+        status
     }
 
     /// The next piece of the long value. The one before must have been dropped.

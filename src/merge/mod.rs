@@ -17,6 +17,7 @@ mod cut;
 mod decode;
 mod horizon;
 mod inlet;
+mod milestone;
 mod pipeline;
 mod record;
 mod rekey;

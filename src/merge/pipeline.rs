@@ -134,12 +134,11 @@ impl<W: Worker> Pipeline<W> {
     fn start_slabs(&mut self, cx: &mut Context<'_>) -> Result<bool> {
         let Opened { frontier, executor, shared, width, span, .. } = &mut self.merge;
         while self.running.len() < width.slots {
-            match frontier.poll_ready(cx, !self.running.is_empty()) {
-                Poll::Ready(true) => {}
-                Poll::Ready(false) => return Ok(false),
+            let slab = match frontier.poll_cut(cx, self.slab_bytes, !self.running.is_empty())? {
+                Poll::Ready(Some(slab)) => slab,
+                Poll::Ready(None) => return Ok(false),
                 Poll::Pending => break,
-            }
-            let slab = frontier.cut(self.slab_bytes)?;
+            };
             let (out, parts) = queue::bounded(width.chunks);
             self.running.push_back(Running { parts, size_bytes: slab.size_bytes, parts_taken: 0 });
             let span = tracing::info_span!(parent: &*span, "slab", inputs = slab.slices.len(), bytes = slab.size_bytes);

@@ -14,7 +14,7 @@ use crate::plan::{Policy, Shape, Weight};
 const INPUT_BYTES: u64 = 2048;
 
 /// What a slab holds for each of its inputs: scanned records, a part of the tree, a slice.
-const SLAB_INPUT_BYTES: u64 = size_of::<Scanned>() as u64 + 192;
+const SLAB_INPUT_BYTES: u64 = size_of::<Scanned>() as u64 + 256;
 
 /// Whether a key belongs to the group of the key before it.
 pub(crate) type Grouping = Arc<dyn Fn(&[u8], &[u8]) -> bool + Send + Sync>;
@@ -168,6 +168,7 @@ impl Rules {
                 page_bytes,
                 merge_factor,
                 memory_fan_in: (page_bytes as usize / 256).clamp(4, 1024),
+                tiny_bytes: page_bytes / 16,
                 threads: self.limits.threads,
                 has_combiner: self.combiner.is_some(),
                 compresses_runs,

@@ -112,19 +112,19 @@ impl Worker for RunEncoder {
     fn take(&mut self, records: Records<'_>) -> Result<usize> {
         let len_max = self.plain_bytes_max();
         let chunk = self.open.get_or_insert_with(|| self.chunks.take());
+        let Some(combining) = &mut self.combining else {
+            return Ok(copy_records(records, chunk, len_max));
+        };
         let mut len = chunk.len();
         let fits = |entry: &&Entry| {
-            let end = len + RANK_BYTES + entry.end as usize - entry.start();
-            (end <= len_max).then(|| len = end).is_some()
+            len += RANK_BYTES + entry.end as usize - entry.start();
+            len <= len_max
         };
-        let entries = &records.entries[..records.entries.iter().take_while(fits).count()];
-        match &mut self.combining {
-            Some(combining) if !entries.is_empty() => {
-                combining.combine((0..entries.len()).map(|index| records.first(index).0), chunk)?;
-            }
-            _ => copy_records(Records { entries, ..records }, chunk, len),
+        let taken = records.entries.iter().take_while(fits).count();
+        if taken > 0 {
+            combining.combine((0..taken).map(|index| records.first(index).0), chunk)?;
         }
-        Ok(entries.len())
+        Ok(taken)
     }
 
     fn flush(&mut self) -> Option<Part<RunChunk>> {
@@ -138,25 +138,26 @@ impl Worker for RunEncoder {
     }
 }
 
-/// Appends records that make the chunk `len` long.
+/// Appends records for as long as the chunk stays within `len_max`, and returns how many that is.
 #[inline(never)]
-fn copy_records(records: Records<'_>, chunk: &mut Vec<u8>, len: usize) {
-    let start = chunk.len();
-    chunk.resize(len, 0);
-    let mut spare = &mut chunk[start..];
-    for entry in records.entries {
+fn copy_records(records: Records<'_>, chunk: &mut Vec<u8>, len_max: usize) -> usize {
+    for (index, entry) in records.entries.iter().enumerate() {
         let (from, bytes) =
             (&records.block_of(entry)[entry.start()..], entry.end as usize - entry.start());
-        let (tag, to) = spare.split_at_mut(RANK_BYTES);
-        tag.copy_from_slice(&entry.rank.to_le_bytes());
-        // A copy of a fixed size needs no call and hardly a branch.
-        match (from.first_chunk::<COPY_BYTES>(), to.first_chunk_mut::<COPY_BYTES>()) {
-            (Some(from), Some(to)) if bytes <= 32 => to[..32].copy_from_slice(&from[..32]),
-            (Some(from), Some(to)) if bytes <= COPY_BYTES => *to = *from,
-            _ => to[..bytes].copy_from_slice(&from[..bytes]),
+        let len = chunk.len() + RANK_BYTES + bytes;
+        if len > len_max {
+            return index;
         }
-        spare = &mut to[bytes..];
+        chunk.extend_from_slice(&entry.rank.to_le_bytes());
+        // A copy of a fixed size needs no call and hardly a branch.
+        match from.first_chunk::<COPY_BYTES>().filter(|_| chunk.len() + COPY_BYTES <= len_max) {
+            Some(from) if bytes <= 32 => chunk.extend_from_slice(&from[..32]),
+            Some(from) if bytes <= COPY_BYTES => chunk.extend_from_slice(from),
+            _ => chunk.extend_from_slice(&from[..bytes]),
+        }
+        chunk.truncate(len);
     }
+    records.len()
 }
 
 /// Packs chunks into full pages, so that a run is a few long pieces on scratch.

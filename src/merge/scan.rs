@@ -13,7 +13,7 @@ pub(super) type Scanned = [Entry; SCANNED_LEN];
 /// With more, the entries and records of a hundred inputs would outgrow a core's cache.
 pub(super) const SCANNED_LEN: usize = 8;
 
-const AHEAD_BYTES: usize = 128 * SCANNED_LEN;
+pub(super) const AHEAD_BYTES: usize = 128 * SCANNED_LEN;
 
 /// What holds for every scan of one merge.
 #[derive(Clone, Copy)]

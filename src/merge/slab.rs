@@ -1,12 +1,11 @@
 //! One slab's task: it finds the slab's two ends, merges it, marks its groups and feeds a worker.
 
 use std::sync::Arc;
-use std::task::Waker;
 
 use super::Rules;
 use super::cursors::{Extent, SlabMerge};
 use super::cut::{Slab, Slice};
-use super::horizon::{Horizon, find_disorder};
+use super::horizon::{Boundary, Horizon, Search, find_disorder};
 use super::record::{Entry, split_rekeyed};
 use super::scan::Scanner;
 use super::window::Window;
@@ -31,12 +30,11 @@ pub(super) struct Shared {
 pub(super) type Message<W> = Result<Option<Part<<W as Worker>::Chunk>>, <W as Worker>::Error>;
 
 pub(super) async fn run<W: Worker>(
-    mut slab: Slab,
+    slab: Slab,
     mut worker: W,
     shared: &Shared,
     out: Sender<Message<W>>,
 ) {
-    slab.sources.drain(..).for_each(Waker::wake);
     let end = merge(&slab, &mut worker, shared, &out).await;
     // The consumer of a long record waits for its source, which may need these blocks' room.
     drop((slab, worker));
@@ -127,18 +125,29 @@ async fn merge<W: Worker>(
 
 /// Searches each slice for its two ends, and leaves out those that are empty.
 fn extents(slab: &Slab, rules: &Rules) -> Result<Vec<Extent>> {
+    let locate = |horizon: &Horizon, boundary: fn(&Slice) -> &Boundary| {
+        let search = |slice: &Slice| Search {
+            input: slice.input,
+            blocks: &slab.blocks[slice.blocks.clone()],
+            boundary: boundary(slice).clone(),
+        };
+        horizon.locate(slab.slices.iter().map(search), rules)
+    };
+    // The end comes first, since the next slab will want it too.
+    let ends = locate(&slab.until, |slice| &slice.to)?;
+    let starts = slab
+        .after
+        .as_ref()
+        .map_or_else(|| Ok(vec![0; ends.len()]), |after| locate(after, |slice| &slice.from))?;
+
     let mut extents = Vec::with_capacity(slab.slices.len());
-    for Slice { blocks, from, to } in &slab.slices {
-        let own = &slab.blocks[blocks.clone()];
-        let [start, end] = [(&slab.after, from), (&slab.until, to)].map(|(horizon, boundary)| {
-            horizon
-                .as_ref()
-                .map_or(Ok(boundary.start), |horizon| horizon.locate(own, boundary.clone(), rules))
-        });
-        let positions = start?..end?;
+    for (Slice { blocks, from, .. }, (start, end)) in
+        slab.slices.iter().zip(starts.into_iter().zip(ends))
+    {
+        let (own, positions) = (&slab.blocks[blocks.clone()], start..end);
         if positions.start > positions.end {
             let after = slab.after.as_ref().expect("the first slab starts at the start");
-            return Err(find_disorder(own, from.start, after, &rules.order));
+            return Err(find_disorder(own, from.start, &after.key, &rules.order));
         }
         if !positions.is_empty() {
             extents.push(Extent { blocks: blocks.clone(), positions });

@@ -119,14 +119,13 @@ impl Merger {
         let pool = PagePool::new(charge.split(charge.pages(), 0));
         let window = Window::new(&width, self.account.clone(), charge);
         let raw_bytes = segments.iter().map(|segment| segment.raw_bytes).sum();
-        let inlets: Vec<_> =
-            segments.iter().map(|segment| (Arc::<Inlet>::default(), segment.raw_bytes)).collect();
-        let frontier = Frontier::new(inlets.clone(), width.first_slab_bytes(), Arc::clone(rules));
+        let inlets: Vec<_> = segments.iter().map(|_| Arc::<Inlet>::default()).collect();
+        let frontier = Frontier::new(inlets.clone(), width.slab_bytes_max, Arc::clone(rules));
         let mut executor = match width.is_inline {
             true => Executor::Inline(Default::default()),
             false => Executor::Stage(stage.clone()),
         };
-        for (segment, (inlet, _)) in segments.into_iter().zip(inlets) {
+        for (segment, inlet) in segments.into_iter().zip(inlets) {
             let (reading, map) = (segment.reading(rules), segment.layout.map());
             let is_spilled = segment.pieces.iter().any(Piece::is_spilled);
             let reader =

@@ -109,15 +109,16 @@ impl<'a> Records<'a> {
         index: usize,
         mut visit: impl FnMut(Record<'a>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut entry = self.entries[index];
-        let block = self.block_of(&entry);
-        loop {
-            visit(self.record_of(&entry, block))?;
-            if entry.repeats == 0 {
-                return Ok(());
-            }
-            entry = entry.skip(1);
+        let entry = &self.entries[index];
+        let block = self.block_of(entry);
+        let first = self.record_of(entry, block);
+        visit(first)?;
+        let mut rest = &block[entry.value_at as usize..];
+        for _ in 0..entry.repeats {
+            rest = &rest[entry.stride_bytes.into()..];
+            visit(Record { value: &rest[..first.value.len()], starts_group: false, ..first })?;
         }
+        Ok(())
     }
 
     /// Visits each record, on a core that has not merged them.

@@ -13,24 +13,24 @@ impl Planner {
         self.merge_a_tier(room)
     }
 
-    /// Merges tiny segments in memory, so that they never pile up.
+    /// Merges tiny segments in memory, so that they never pile up. Each would cost a later merge a search
+    /// in every slab, for a few records.
     fn gather_tiny(&self, room: &Room) -> Option<Plan> {
-        let (segments, fan_in) = (&self.by_size[MEMORY], self.policy.memory_fan_in);
-        if segments.len() < 2 * fan_in {
+        self.gather(self.policy.memory_fan_in / 4, room)
+    }
+
+    /// Merges the tiny segments in memory, if there are `least` of them and there is room for a copy.
+    pub(super) fn gather(&self, least: usize, room: &Room) -> Option<Plan> {
+        let tiny = self.by_size[MEMORY]
+            .range(..(self.policy.tiny_bytes, 0))
+            .take(self.policy.memory_fan_in);
+        if self.tiny_segments < least.max(2)
+            || tiny.clone().map(|(raw_bytes, _)| raw_bytes).sum::<u64>() > room.data / 2
+        {
             return None;
         }
-        let mut sizes = segments.iter().map(|&(raw_bytes, _)| raw_bytes);
-        let total_bytes: u64 = sizes.by_ref().take(fan_in).sum();
-        if sizes.next()? > self.policy.page_bytes / 4 || total_bytes > room.data / 2 {
-            return None;
-        }
-        self.merge(
-            Kind::MemoryToMemory,
-            "many tiny segments",
-            self.smallest(MEMORY).take(fan_in),
-            room.work,
-        )
-        .filter(|plan| plan.inputs.len() > 1)
+        self.merge(Kind::MemoryToMemory, "many tiny segments", tiny.map(|&(_, id)| id), room.work)
+            .filter(|plan| plan.inputs.len() > 1)
     }
 
     /// Merges runs that the final merge certainly cannot all take. They must be of like

@@ -19,6 +19,12 @@ impl Planner {
             return Step::Wait;
         }
 
+        // A merge of many slabs would search each tiny segment many times.
+        if demand.raw_bytes > 64 * policy.page_bytes
+            && let Some(plan) = self.gather(policy.memory_fan_in / 64, room)
+        {
+            return Step::Run(plan);
+        }
         let needed_bytes = policy.width(&demand, 0).total.bytes(policy.page_bytes);
         if let Some(plan) = self.spill((needed_bytes + slabs_bytes).saturating_sub(room.work), room)
         {

@@ -32,6 +32,8 @@ pub(crate) struct Planner {
     idle: BTreeMap<SegmentId, Shape>,
     /// The same, smallest first: those wholly in memory, and the others.
     by_size: [BTreeSet<(u64, SegmentId)>; 2],
+    /// How many of those in memory are tiny.
+    tiny_segments: usize,
     next_id: SegmentId,
     maps_left: u32,
     /// Of the maps so far, counting only what stayed in memory.
@@ -60,6 +62,7 @@ impl Planner {
             policy,
             idle: BTreeMap::new(),
             by_size: Default::default(),
+            tiny_segments: 0,
             next_id: 0,
             maps_left: policy.maps,
             arrived_bytes: 0,
@@ -97,6 +100,7 @@ impl Planner {
             let shape = self.idle.remove(id).expect("a plan's inputs are idle");
             self.by_size[usize::from(shape.on_disk)].remove(&(shape.raw_bytes, *id));
             self.connected.remove(id);
+            self.tiny_segments -= usize::from(self.policy.is_tiny(&shape));
         }
         self.running[usize::from(plan.kind == Kind::DiskToDisk)] += 1;
         self.working_bytes += plan.total.bytes(self.policy.page_bytes);
@@ -145,6 +149,7 @@ impl Planner {
     fn insert(&mut self, shape: Shape) -> SegmentId {
         self.next_id += 1;
         self.idle.insert(self.next_id, shape);
+        self.tiny_segments += usize::from(self.policy.is_tiny(&shape));
         self.connected.extend((shape.socket_bytes > 0).then_some(self.next_id));
         self.by_size[usize::from(shape.on_disk)].insert((shape.raw_bytes, self.next_id));
         self.next_id

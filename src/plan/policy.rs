@@ -15,6 +15,8 @@ pub(crate) struct Policy {
     pub merge_factor: usize,
     /// The most segments in memory that a merge is planned for. Past that, cursors miss the cache.
     pub memory_fan_in: usize,
+    /// A segment in memory is tiny if it is smaller than this.
+    pub tiny_bytes: u64,
     /// How many merges of each kind run at once.
     pub threads: usize,
     pub has_combiner: bool,
@@ -33,6 +35,10 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
+    pub(super) fn is_tiny(&self, shape: &Shape) -> bool {
+        !shape.on_disk && shape.raw_bytes < self.tiny_bytes
+    }
+
     /// How many inputs on disk the final merge can take, if each has this shape.
     pub(super) fn final_fan_in(&self, room: &Room, shape: &Shape) -> usize {
         ((room.data_capacity + room.work_floor) * 2 / 3 / self.cursor_bytes(shape))

@@ -10,6 +10,7 @@ const READ_AHEAD_PAGES_MAX: u64 = 7;
 pub(crate) struct Width {
     /// How many slabs are being merged, or are waiting for the consumer.
     pub slots: usize,
+    pub slab_bytes_min: u64,
     pub slab_bytes_max: u64,
     /// How many finished chunks of its worker's output a slab may hold.
     pub chunks: usize,
@@ -29,7 +30,11 @@ pub(crate) struct Width {
 impl Width {
     /// The first slabs are small, so that the first records come soon.
     pub fn first_slab_bytes(&self) -> u64 {
-        if self.slots == 1 { self.slab_bytes_max } else { self.slab_bytes_max / 4 }
+        if self.slots == 1 {
+            self.slab_bytes_max
+        } else {
+            self.slab_bytes_min.max(self.slab_bytes_max / 4)
+        }
     }
 
     /// The size for the next slabs, after one of `size_bytes` has made `chunks`. A slab whose chunks
@@ -40,23 +45,22 @@ impl Width {
             _ if self.slots == 1 => u64::MAX,
             _ => size_bytes * self.chunks as u64 / chunks,
         };
-        fitting_bytes.min(2 * before_bytes).clamp(self.slab_bytes_max / 8, self.slab_bytes_max)
+        fitting_bytes.min(2 * before_bytes).clamp(self.slab_bytes_min, self.slab_bytes_max)
     }
 }
 
 /// The sums over a merge's inputs that its width depends on.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(super) struct Demand {
     inputs: u64,
     readers: u64,
-    raw_bytes: u64,
+    pub raw_bytes: u64,
     socket_bytes: u64,
     own: Weight,
-    /// One more block of each input, and the records in those.
+    /// One more block of each input.
     second: Weight,
-    second_bytes: u64,
-    /// What the most costly input holds on to for a page's worth of records.
-    heaviest: Weight,
+    /// Each input's length in blocks, and what one of those holds on to.
+    blocks: Vec<(f32, Weight)>,
     is_any_costly: bool,
     /// What each slab's worker needs besides its chunks.
     worker_bytes: u64,
@@ -76,10 +80,7 @@ impl Policy {
             demand.socket_bytes += shape.socket_bytes;
             demand.own += shape.own;
             demand.second += shape.block;
-            demand.second_bytes += shape.block_bytes.min(shape.raw_bytes);
-            let heap_bytes = shape.block.heap_bytes * self.page_bytes / shape.block_bytes;
-            demand.heaviest.pages = demand.heaviest.pages.max(shape.block.pages);
-            demand.heaviest.heap_bytes = demand.heaviest.heap_bytes.max(heap_bytes);
+            demand.blocks.push((shape.raw_bytes as f32 / shape.block_bytes as f32, shape.block));
             demand.is_any_costly |= shape.is_costly;
         }
         demand
@@ -89,8 +90,9 @@ impl Policy {
     pub(super) fn width(&self, demand: &Demand, spare_bytes: u64) -> Width {
         let Demand { inputs, readers, raw_bytes, .. } = *demand;
         let (page_bytes, threads) = (self.page_bytes, self.threads as u64);
-        // A cut costs a search in each input, so each should give a slab a good part of a page.
-        let wanted_bytes = (inputs * page_bytes / 4).clamp(8 * page_bytes, 32 * page_bytes);
+        // A slab starts with a search and cache misses in each input, so each should give it a good part
+        // of a page.
+        let wanted_bytes = (inputs * page_bytes / 4).clamp(8 * page_bytes, 64 * page_bytes);
         let narrowest = self.width_of(demand, 1, wanted_bytes, 1, 0);
         if raw_bytes <= 2 * page_bytes && readers == 0 && !demand.is_any_costly {
             let chunk_bytes =
@@ -105,26 +107,22 @@ impl Policy {
         let read_ahead_pages = (READS_AHEAD / readers.max(1))
             .clamp(least_ahead, READ_AHEAD_PAGES_MAX)
             .min(spare_bytes / 3 / page_bytes / readers.max(1));
-        let full_bytes = wanted_bytes.min(raw_bytes / (4 * threads)).max(page_bytes);
+        let least_bytes = self.slab_bytes_min(inputs);
+        let full_bytes = wanted_bytes.min(raw_bytes / (4 * threads)).max(least_bytes);
         // With two slabs for each thread, none idles while the oldest slab is being consumed.
         let all_slots = (2 * threads).min(raw_bytes.div_ceil(full_bytes).max(2));
-        // Slabs shrink to a quarter before their number does.
-        let smaller = [1, 2, 4].map(|part| (all_slots, full_bytes / part));
+        // The room for output goes first, since a worker that needs it makes slabs smaller by itself. Then
+        // slabs shrink to a quarter, and then their number does.
+        let smaller = [(1, 1), (1, 2), (1, 4), (2, 4), (4, 4)].map(|parts| (all_slots, parts));
         let fewer = std::iter::successors(Some(all_slots), |slots| {
             Some(slots * 3 / 4).filter(|&slots| slots > 1)
         });
-        let candidates = smaller.into_iter().chain(fewer.map(|slots| (slots, full_bytes / 4)));
-        candidates
-            .chain([(2, full_bytes / 8), (2, full_bytes / 16)])
-            .map(|(slots, slab_bytes)| {
-                let slab_bytes = slab_bytes.max(page_bytes);
-                self.width_of(
-                    demand,
-                    slots,
-                    slab_bytes,
-                    slab_bytes / page_bytes + 1,
-                    read_ahead_pages,
-                )
+        (smaller.into_iter().chain(fewer.map(|slots| (slots, (4, 4)))))
+            .chain([(2, (8, 8)), (2, (16, 16))])
+            .map(|(slots, (slab_part, output_part))| {
+                let (slab_bytes, chunks) =
+                    (full_bytes / slab_part, full_bytes / output_part / page_bytes + 1);
+                self.width_of(demand, slots, slab_bytes.max(least_bytes), chunks, read_ahead_pages)
             })
             .find(|width| cost(width) <= spare_bytes)
             .unwrap_or(narrowest)
@@ -137,6 +135,11 @@ impl Policy {
         widest.bytes(self.page_bytes) - narrowest.bytes(self.page_bytes)
     }
 
+    /// Below this, starting a slab costs more than another core gains.
+    fn slab_bytes_min(&self, inputs: u64) -> u64 {
+        (inputs * self.page_bytes / 16).clamp(self.page_bytes, 32 * self.page_bytes)
+    }
+
     fn width_of(
         &self,
         demand: &Demand,
@@ -145,18 +148,17 @@ impl Policy {
         chunks: u64,
         read_ahead_pages: u64,
     ) -> Width {
-        // Blocks are held by the slabs in flight, and loaded for three more. Each input's second block
+        // Blocks are held by the slabs in flight, and loaded for two more. Each input's second block
         // covers some of that, and is all that a merge of one slab at a time has.
-        let held_bytes = if slots == 1 { 0 } else { (slots + 3) * slab_bytes };
-        let more_pages = held_bytes
-            .min(demand.raw_bytes)
-            .saturating_sub(demand.second_bytes / 4)
-            .div_ceil(self.page_bytes);
+        let held_bytes = if slots == 1 { 0 } else { (slots + 2) * slab_bytes };
+        let held_share = (held_bytes as f32 / demand.raw_bytes as f32).min(1.0);
+        let [pages, heap_bytes] =
+            demand.blocks.iter().fold([0.0; 2], |[pages, heap_bytes], (blocks, weight)| {
+                let more = (blocks * held_share - 0.5).max(0.0);
+                [pages + more * weight.pages as f32, heap_bytes + more * weight.heap_bytes as f32]
+            });
         let mut shared = demand.second;
-        shared += Weight {
-            pages: more_pages * demand.heaviest.pages,
-            heap_bytes: more_pages * demand.heaviest.heap_bytes,
-        };
+        shared += Weight { pages: pages.ceil() as u64, heap_bytes: heap_bytes as u64 };
 
         let slot_bytes =
             self.slot_bytes(chunks) + demand.worker_bytes + demand.inputs * self.slab_input_bytes;
@@ -168,6 +170,7 @@ impl Policy {
         total += shared;
         Width {
             slots: slots as usize,
+            slab_bytes_min: self.slab_bytes_min(demand.inputs).min(slab_bytes),
             slab_bytes_max: slab_bytes,
             chunks: chunks as usize,
             chunk_bytes: self.page_bytes,

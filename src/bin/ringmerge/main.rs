@@ -1,6 +1,7 @@
 //! The `ringmerge` command: parses the call, runs its verb and picks the exit status.
 
 mod bench;
+mod descriptors;
 mod exit;
 mod generate;
 mod inspect;
@@ -65,6 +66,7 @@ fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
+    descriptors::grow_table();
     let interrupt = match interrupt::install().context("cannot start a thread to handle signals") {
         Ok(interrupt) => interrupt,
         Err(error) => return exit::fail(&error),

@@ -6,7 +6,7 @@
 use super::decimal::{self, Decimal, Unfit};
 use super::fold::Total;
 use crate::format::{FormatError, Writable, quote, vint};
-use crate::{Emitter, Record};
+use crate::merge::{Emitter, Record, Records};
 
 /// Adds up values of one type.
 ///
@@ -143,6 +143,19 @@ impl<const BYTES: usize> Total for FixedSum<BYTES> {
         let mut wide = [0; 8];
         wide[8 - BYTES..].copy_from_slice(value);
         self.1 = self.1.wrapping_add(u64::from_be_bytes(wide));
+        Ok(())
+    }
+
+    /// Repeats have values of one length, and their sum can stay in a register.
+    #[inline(always)]
+    fn add_entry(&mut self, records: Records<'_>, index: usize) -> Result<(), SumError> {
+        let mut total = self.clone();
+        records.try_for_each_of(
+            index,
+            #[inline(always)]
+            |record| total.add(record.key, record.value),
+        )?;
+        self.1 = total.1;
         Ok(())
     }
 

@@ -51,6 +51,9 @@ pub fn run(mut args: Args, interrupt: &Interrupt) -> Result<()> {
     let has_terminal = io::stderr().is_terminal() && !(plan.prints() && io::stdout().is_terminal());
     let is_watched = has_terminal && !args.quiet;
 
+    if args.work.pipe.is_none() {
+        crate::descriptors::raise_limit();
+    }
     let trace = args.trace.as_deref().map(Trace::create).transpose()?;
     let console = Console::new(is_watched);
     let report = with_reruns(&plan, &args.tuning, stdio::stdout(), &*console, |node, stdout| {
