@@ -2,7 +2,7 @@
 //! and a map output's whole way from a source, through that queue, to the planner.
 
 #[path = "../src/task/queue.rs"]
-#[expect(dead_code, reason = "only sending and receiving are timed")]
+#[expect(dead_code, unused_imports, reason = "only sending and receiving are timed")]
 mod queue;
 mod support;
 

@@ -35,12 +35,15 @@ def _parse(description: str) -> argparse.Namespace:
     add("--passes", type=int, default=3, help="passes in each JVM; default: %(default)s")
     add("--hosts", type=int, default=5, help="addresses of the server; default: %(default)s")
     add("--ringmerge", type=Path, metavar="FILE", help="time this command instead of building one")
+    add("--other", type=Path, metavar="FILE", help="the build that the row `other` times")
     add("--json", type=Path, metavar="FILE", help="save the results, after each one")
     add("--svg", type=Path, metavar="FILE", help="draw a bar chart")
     add("--load", type=Path, metavar="FILE", help="measure nothing: print and draw a saved --json")
     args = parser.parse_args()
     if args.scale <= 0 or args.runs < 1 or args.passes < 2 or not 1 <= args.hosts <= 254:
         parser.error("need --scale above 0, --runs from 1, --passes from 2, --hosts from 1 to 254")
+    if ("other" in args.rows) != bool(args.other):
+        parser.error("the row `other` and --other need each other")
     return args
 
 
@@ -78,7 +81,8 @@ def _measure(bench: sides.Bench, rows: list[Row], args: argparse.Namespace) -> I
         if row.plugin:
             ours = bench.plugin(args.passes)
         else:
-            argv = [args.ringmerge, "reduce", *row.flags]
+            command = args.other.absolute() if row.name == "other" else args.ringmerge
+            argv = [command, "reduce", *row.flags]
             ours = bench.command(argv, args.runs, to_file=row.to_file)
         if row.to_file not in stock:
             stock[row.to_file] = bench.stock(args.passes, to_file=row.to_file)

@@ -199,7 +199,8 @@ impl Keys {
         let parsed = self.next_sort_key.pop().map(|is_regular| is_regular == 1);
         let falls = parsed.is_some() && self.next_sort_key < self.sort_key;
         let is_regular = parsed.unwrap_or(self.is_regular) && !falls;
-        if !(is_regular && self.is_regular) && !self.previous.is_empty() {
+        let both_are_regular = is_regular && self.is_regular;
+        if !both_are_regular && !self.previous.is_empty() {
             self.check_irregular(key, falls)?;
         }
         if parsed.is_some() {

@@ -39,6 +39,9 @@ pub(super) enum Output<Chunk> {
     Records(Batch),
 }
 
+/// An output, or `None` at the end.
+pub(super) type Next<W> = Result<Option<Output<<W as Worker>::Chunk>>, <W as Worker>::Error>;
+
 pub(super) struct Feed<W: Worker> {
     long_record: Option<LongRecord>,
     /// What has been put together of it.
@@ -68,11 +71,8 @@ impl Drop for Whole {
 }
 
 impl<W: Worker> Feed<W> {
-    /// The next output, or `None` at the end. Drop the one before first.
-    pub fn poll_next(
-        &mut self,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Option<Output<W::Chunk>>, W::Error>> {
+    /// Drop the output before this one first.
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Next<W>> {
         if self.long_record.is_none() {
             match ready!(self.pipeline.poll_next(cx))? {
                 Some(Part::Long(record)) => self.long_record = Some(record),

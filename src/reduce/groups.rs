@@ -11,7 +11,7 @@ use futures_channel::oneshot;
 use futures_lite::FutureExt;
 use futures_lite::future::{block_on, yield_now};
 
-use super::feed::{Feed, FinalMerge, Output};
+use super::feed::{Feed, FinalMerge, Next, Output};
 use crate::error::{Error, Result};
 use crate::merge::{Batch, Chunks, Collect, Record, Records, Worker};
 use crate::report::{Meter, Metrics, Phase, Progress, StageName, Tally, Wait};
@@ -293,11 +293,7 @@ impl Groups {
     }
 
     /// Polls the final merge, and books its time and progress.
-    fn poll_feed<W: Worker>(
-        &mut self,
-        feed: &mut Feed<W>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Option<Output<W::Chunk>>, W::Error>> {
+    fn poll_feed<W: Worker>(&mut self, feed: &mut Feed<W>, cx: &mut Context<'_>) -> Poll<Next<W>> {
         let output = self.clock.time(|| feed.poll_next(cx));
         let has_ended = matches!(output, Poll::Ready(Ok(None)));
         self.control.tally.update(|progress| {
