@@ -24,6 +24,8 @@ pub(crate) struct Block {
     mark_shift: u32,
     /// If this is not zero, the block is the start of one long record, whose value lacks so much.
     pub(super) value_bytes_left: usize,
+    /// Whether it is [rekeyed](super::rekey), and some sort key in it does not tell its key's group.
+    pub(super) has_irregular_keys: bool,
     pub(super) credit: Option<Arc<Credit>>,
 }
 
@@ -41,7 +43,16 @@ impl Block {
     /// A block of one record, or of the start of one.
     pub(super) fn of_record(bytes: Bytes, map: Option<u32>, value_bytes_left: usize) -> Self {
         let marks = [0].into();
-        Self { bytes, map, start: 0, marks, mark_shift: 32, value_bytes_left, credit: None }
+        Self {
+            bytes,
+            map,
+            start: 0,
+            marks,
+            mark_shift: 32,
+            value_bytes_left,
+            has_irregular_keys: false,
+            credit: None,
+        }
     }
 
     /// Takes whole records off the front of `bytes`, until they make `size_bytes`, and counts them.
@@ -64,10 +75,9 @@ impl Block {
             *mark = before.max(*mark);
             *mark
         });
-        let (marks, value_bytes_left, credit) = (marks.into(), 0, None);
         (records > 0).then(|| {
-            let bytes = bytes.split_to(end);
-            (Self { bytes, map, start: 0, marks, mark_shift, value_bytes_left, credit }, records)
+            let block = Self::of_record(bytes.split_to(end), map, 0);
+            (Self { marks: marks.into(), mark_shift, ..block }, records)
         })
     }
 

@@ -9,18 +9,19 @@
 //! its own map output, so the merge has a total order and gives the same bytes every time.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
 use super::Rules;
-use super::block::Block;
+use super::block::{Block, Found};
 use super::record::{HEADER_BYTES_MAX, OWN_KEY_HEADER_BYTES};
 use super::rules::Reading;
 use super::split::{Load, Splitter};
 use crate::error::{Error, Result};
 use crate::format::{KeyFields, SortKeys, Writable, ifile, quote};
-use crate::kernel::Order;
+use crate::kernel::{Order, Vectors};
 use crate::plan::Weight;
 
 pub(super) struct Rekeyer {
@@ -31,6 +32,8 @@ pub(super) struct Rekeyer {
     /// The start of what a long value lacks, if the splitter has already given that.
     value: Bytes,
     keys: Keys,
+    /// Whether the block that is being made has any.
+    has_irregular_keys: bool,
     block_bytes: usize,
     weight: Weight,
     rules: Arc<Rules>,
@@ -47,6 +50,15 @@ struct Keys {
     is_regular: bool,
     next_sort_key: Vec<u8>,
     violations: u64,
+}
+
+/// Where a record is in the splitter's block, and where it and its sort key are in the new one.
+#[derive(Clone, Copy, Default)]
+struct Rekeyed {
+    offset: usize,
+    start: usize,
+    sort_at: usize,
+    sort_end: usize,
 }
 
 impl Rekeyer {
@@ -71,7 +83,18 @@ impl Rekeyer {
         let (unread, value) = Default::default();
         let block_bytes = rules.block_bytes(reading, raw_bytes) as usize;
         let weight = rules.block_weight(reading, raw_bytes);
-        Self { unread, offset: 0, has_ended: false, value, keys, block_bytes, weight, rules }
+        let (has_ended, has_irregular_keys) = (false, false);
+        Self {
+            unread,
+            offset: 0,
+            has_ended,
+            value,
+            keys,
+            has_irregular_keys,
+            block_bytes,
+            weight,
+            rules,
+        }
     }
 
     /// How many keys have followed a greater one.
@@ -83,7 +106,10 @@ impl Rekeyer {
     pub async fn load(&mut self, splitter: &mut Splitter) -> Result<Load> {
         let size_bytes = self.block_bytes;
         let mut out = splitter.plain.window.buffers.take(size_bytes);
+        // Zeroing takes all of the buffer's cache lines at once. Small stores would wait for each.
         out.clear();
+        out.resize(size_bytes, 0);
+        std::hint::black_box(&mut *out).clear();
         let value_bytes_left = loop {
             if let Some(value_bytes_left) = self.rekey_unread(&mut out)? {
                 break value_bytes_left;
@@ -97,11 +123,14 @@ impl Rekeyer {
         };
 
         let (map, mut bytes) = (Some(self.keys.map), Bytes::from_owner(out));
-        let block = match value_bytes_left {
+        let mut block = match value_bytes_left {
             0 => Block::split_off(&mut bytes, map, size_bytes, usize::MAX, self.rules.mark_shift())
                 .map(|(block, _)| block),
             _ => Some(Block::of_record(bytes, map, value_bytes_left)),
         };
+        if let Some(block) = &mut block {
+            block.has_irregular_keys = std::mem::take(&mut self.has_irregular_keys);
+        }
         let is_last = self.has_ended && self.unread.is_empty() && value_bytes_left == 0;
         Ok(Load { blocks: [block, None], weight: self.weight, is_last })
     }
@@ -118,6 +147,10 @@ impl Rekeyer {
     fn rekey_unread(&mut self, out: &mut Vec<u8>) -> Result<Option<usize>> {
         while let Some(block) = self.unread.front() {
             while self.offset < block.bytes.len() {
+                let offset = self.keys.rekey_regular(block, self.offset, out, &self.rules);
+                if std::mem::replace(&mut self.offset, offset) < offset {
+                    continue;
+                }
                 let found = block.record_at(self.offset);
                 let value_at = found.key_at + found.key.len();
                 // The sort key is not known yet, so this guess may leave the record to the next buffer.
@@ -137,6 +170,7 @@ impl Rekeyer {
                 }
 
                 let is_regular = self.keys.accept(found.key)?;
+                self.has_irregular_keys |= !is_regular;
                 let own_bytes = found.end - found.key_at + block.value_bytes_left;
                 ifile::encode_header(
                     self.keys.sort_key.len(),
@@ -164,7 +198,115 @@ impl Rekeyer {
     }
 }
 
+/// Appends the short records that follow `record` in `block` and differ from it only in their values'
+/// bytes. `record` has been rekeyed at `start`, as the last of `out`. Returns the offset after them.
+#[inline(always)]
+fn append_repeats(
+    block: &[u8],
+    record: Range<usize>,
+    value_bytes: usize,
+    start: usize,
+    out: &mut Vec<u8>,
+) -> usize {
+    const COPY_BYTES: usize = 32;
+    let (stride, mut next) = (record.len(), record.end);
+    let Some(head) = block[record.start..].first_chunk() else { return next };
+    let is_repeat = |next: usize| {
+        let equal = |other| Vectors::BASELINE.equal_bytes(head, other).trailing_ones() as usize;
+        block[next..].first_chunk().is_some_and(|other| equal(other) >= stride - value_bytes)
+    };
+    let rekeyed_bytes = out.len() - start - value_bytes;
+    let has_room = |out: &Vec<u8>| out.capacity() - out.len() >= 2 * COPY_BYTES;
+    if rekeyed_bytes.max(value_bytes) > COPY_BYTES || !is_repeat(next) || !has_room(out) {
+        return next;
+    }
+    out.extend_from_slice(&[0; COPY_BYTES]);
+    let rekeyed: [u8; COPY_BYTES] = *out[start..].first_chunk().expect("it has been padded");
+    out.truncate(out.len() - COPY_BYTES);
+    // A copy of a fixed size needs no call.
+    while has_room(out)
+        && is_repeat(next)
+        && let Some(value) = block[next + stride - value_bytes..].first_chunk::<COPY_BYTES>()
+    {
+        for (bytes, len) in [(&rekeyed, rekeyed_bytes), (value, value_bytes)] {
+            let end = out.len() + len;
+            out.extend_from_slice(bytes);
+            out.truncate(end);
+        }
+        next += stride;
+    }
+    next
+}
+
 impl Keys {
+    /// The fast path: appends a few records from `offset` on, for as long as their keys are regular and
+    /// in order and they surely fit. Returns the offset of the first that it has left.
+    ///
+    /// The order is checked afterwards, since a load stalls on bytes that have only just been stored.
+    fn rekey_regular(
+        &mut self,
+        block: &Block,
+        offset: usize,
+        out: &mut Vec<u8>,
+        rules: &Rules,
+    ) -> usize {
+        const RECORDS: usize = 32;
+        if !self.is_regular || block.value_bytes_left > 0 {
+            return offset;
+        }
+        let (len_max, specs) = (rules.sort_key_bytes_max(), self.fields.specs());
+        let (mut made, mut count) = ([Rekeyed::default(); RECORDS], 0);
+        let mut next = offset;
+        while count < RECORDS && next < block.bytes.len() {
+            let Found { key, key_at, end, .. } = block.record_at(next);
+            let sort_bytes_max = specs * (2 * key.len() + 8);
+            let value_bytes = OWN_KEY_HEADER_BYTES + end - key_at;
+            if sort_bytes_max > len_max
+                || HEADER_BYTES_MAX + sort_bytes_max + value_bytes > out.capacity() - out.len()
+            {
+                break;
+            }
+            let start = out.len();
+            ifile::encode_header(0, value_bytes, out);
+            let mut sort_at = out.len();
+            if Writable::Text.payload(key).is_none() || !self.sort_keys.append(key, out, usize::MAX)
+            {
+                out.truncate(start);
+                break;
+            }
+            let sort_bytes = out.len() - sort_at;
+            match i8::try_from(sort_bytes) {
+                Ok(len) => out[start] = len as u8,
+                Err(_) => {
+                    let mut header = Vec::new();
+                    ifile::encode_header(sort_bytes, value_bytes, &mut header);
+                    out.splice(start..sort_at, header);
+                    sort_at = out.len() - sort_bytes;
+                }
+            }
+            made[count] = Rekeyed { offset: next, start, sort_at, sort_end: out.len() };
+            count += 1;
+            out.extend_from_slice(&(2 * key.len() as u32).to_le_bytes());
+            out.extend_from_slice(&block.bytes[key_at..end]);
+            next = append_repeats(&block.bytes, next..end, end - key_at - key.len(), start, out);
+        }
+
+        let mut before = &self.sort_key[..];
+        let rises = |record: &&Rekeyed| {
+            let sort_key = &out[record.sort_at..record.sort_end];
+            std::mem::replace(&mut before, sort_key) <= sort_key
+        };
+        let (rising, rest) = made[..count].split_at(made[..count].iter().take_while(rises).count());
+        if let Some(last) = rising.last() {
+            out[last.sort_at..last.sort_end].clone_into(&mut self.sort_key);
+            block.record_at(last.offset).key.clone_into(&mut self.previous);
+        }
+        rest.first().map_or(next, |fallen| {
+            out.truncate(fallen.start);
+            fallen.offset
+        })
+    }
+
     /// Makes the sort key of `key`, and changes nothing else.
     #[inline(always)]
     fn parse(&mut self, key: &[u8], rules: &Rules) -> Result<()> {

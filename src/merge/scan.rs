@@ -4,7 +4,7 @@
 //! unusual (the block's end, a bad key) and leaves that to the cursor.
 
 use super::block::header;
-use super::record::{Entry, RANK_BYTES};
+use super::record::{Entry, RANK_BYTES, split_rekeyed};
 use crate::kernel::{Code, Coder, EXHAUSTED, Key, Vectors, prefetch};
 
 /// One input's scanned records. The entry after the last has the code [`EXHAUSTED`].
@@ -20,6 +20,7 @@ pub(super) const AHEAD_BYTES: usize = 128 * SCANNED_LEN;
 pub(super) struct Scanner {
     /// Zero if the merge's reader needs an entry for each record.
     pub repeats_max: u8,
+    pub is_rekeyed: bool,
 }
 
 /// The part of a block that a cursor is in.
@@ -125,7 +126,11 @@ impl Scanner {
         vectors: Vectors,
     ) -> u8 {
         let (block, start) = (span.bytes, entry.start() - TAG_BYTES);
-        let (head_bytes, stride) = (entry.value_at as usize - start, entry.end as usize - start);
+        let value = &block[entry.value_at as usize..entry.end as usize];
+        // A rekeyed record's own key must repeat too.
+        let value = if self.is_rekeyed { split_rekeyed(value).1 } else { value };
+        let stride = entry.end as usize - start;
+        let head_bytes = stride - value.len();
         let (0, Ok(stride_bytes), Some(head)) =
             (entry.repeats, stride.try_into(), block[start..].first_chunk())
         else {

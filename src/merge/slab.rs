@@ -61,9 +61,13 @@ async fn merge<W: Worker>(
     let is_rekeyed = rules.key_fields.is_some();
     // A grouping is asked about every two neighbours, even equal ones.
     let needs_groups = shared.tally.is_some() || rules.combiner.is_some();
-    let compares_neighbours = needs_groups && (is_rekeyed || rules.grouping.is_some());
-    let scanner =
-        Scanner { repeats_max: if compares_neighbours { 0 } else { worker.repeats_max() } };
+    // A run does not remember whether its keys are regular.
+    let may_be_irregular = is_rekeyed
+        && (blocks.iter().any(|block| block.has_irregular_keys || block.map.is_none())
+            || slab.after.as_ref().is_some_and(|after| matches!(after.own_key, Some((_, true)))));
+    let compares_neighbours = needs_groups && (may_be_irregular || rules.grouping.is_some());
+    let repeats_max = if compares_neighbours { 0 } else { worker.repeats_max() };
+    let scanner = Scanner { repeats_max, is_rekeyed };
     let mut merge = SlabMerge::new(blocks, &extents(slab, rules)?, scanner, &rules.order)?;
     let send = |part| shared.meter.wait(Wait::Output, out.send(Ok(Some(part))));
 

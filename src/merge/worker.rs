@@ -113,7 +113,7 @@ impl<'a> Records<'a> {
         let block = self.block_of(entry);
         let first = self.record_of(entry, block);
         visit(first)?;
-        let mut rest = &block[entry.value_at as usize..];
+        let mut rest = &block[entry.end as usize - first.value.len()..];
         for _ in 0..entry.repeats {
             rest = &rest[entry.stride_bytes.into()..];
             visit(Record { value: &rest[..first.value.len()], starts_group: false, ..first })?;

@@ -92,7 +92,7 @@ impl Policy {
         let (page_bytes, threads) = (self.page_bytes, self.threads as u64);
         // A slab starts with a search and cache misses in each input, so each should give it a good part
         // of a page.
-        let wanted_bytes = (inputs * page_bytes / 4).clamp(8 * page_bytes, 64 * page_bytes);
+        let wanted_bytes = (inputs * page_bytes / 4).clamp(8 * page_bytes, 192 * page_bytes);
         let narrowest = self.width_of(demand, 1, wanted_bytes, 1, 0);
         if raw_bytes <= 2 * page_bytes && readers == 0 && !demand.is_any_costly {
             let chunk_bytes =

@@ -59,8 +59,8 @@ impl NodeSpec {
             }
             Error::ScratchLimit { .. } => self.scratch_limit_bytes.is_some(),
             Error::Cancelled => self.dropped_at.is_some(),
-            // A codec's state may be a quarter of the memory. Zlib's is 128 KiB with its output.
-            Error::CodecTooLarge { .. } => self.limits.memory_bytes < 4 * (128 << 10),
+            // A codec's state may be a quarter of the memory. Zlib's is 192 KiB with its two blocks.
+            Error::CodecTooLarge { .. } => self.limits.memory_bytes < 4 * (192 << 10),
             _ => false,
         }
     }
@@ -215,6 +215,12 @@ impl Reduce {
             let (rows, keys) = (&mut data.maps[map as usize], &mut data.keys);
             match flaw {
                 Flaw::Unsorted if keys.len() == 1 => spec.flaw = None,
+                // One pass finds a bad attempt only in the merge, so the caller would wait to rerun it.
+                Flaw::NeverAnnounced
+                    if spec.one_pass != OnePass::Never && spec.routes.contains(&Route::Rerun) =>
+                {
+                    spec.flaw = None;
+                }
                 // Keys that lack a field are never surely out of order with each other.
                 Flaw::Unsorted if spec.key_type == KeyType::Fields => spec.flaw = None,
                 Flaw::Unsorted

@@ -6,6 +6,7 @@
 //! ```text
 //! missing field   00, and nothing after it: Java stops comparing there
 //! text            the bytes, with 02 before each of 00 to 02; then 01
+//! the last text   the bytes, with 02 before the first if that is one of 00 to 02; unless under `r`
 //! number          80 + the count of digits, the digits, then 00 and a tie-breaker or 01, a fraction, 00
 //! ```
 //!
@@ -30,17 +31,27 @@ impl SortKeys {
 
     /// Appends the sort key of a serialized `Text`, and returns whether the key is regular. Gives up
     /// once `out` is longer than `len_max`.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, key: &[u8], out: &mut Vec<u8>, len_max: usize) -> bool {
         self.fields.clear();
-        self.fields.extend(self.order.fields(text(key)).take(self.fields_needed));
+        for field in self.order.fields(text(key)).take(self.fields_needed) {
+            self.fields.push(field);
+        }
         let mut is_regular = true;
-        for spec in &self.order.specs {
+        for (number, spec) in (1..).zip(&self.order.specs) {
             let start = out.len();
             let range = spec.range(key, |number| self.fields.get(number.max(1) - 1).copied());
             match range {
                 None => out.push(0),
                 Some(range) if spec.numeric => is_regular &= append_number(range, out),
+                Some(Range { bytes: bytes @ [first, ..], .. })
+                    if number == self.order.specs.len() && !spec.reverse =>
+                {
+                    if *first <= 2 {
+                        out.push(2);
+                    }
+                    out.extend_from_slice(bytes);
+                }
                 Some(range) => append_text(range, out),
             }
             if spec.reverse {
@@ -56,7 +67,7 @@ impl SortKeys {
 
 #[inline(always)]
 fn append_text(range: Range<'_>, out: &mut Vec<u8>) {
-    if range.bytes.iter().fold(u8::MAX, |least, &byte| least.min(byte)) > 2 {
+    if memchr::memchr3(0, 1, 2, range.bytes).is_none() {
         out.extend_from_slice(range.bytes);
     } else {
         for &byte in range.bytes {
