@@ -81,6 +81,14 @@ pub enum Error {
     #[error("map {map} was never delivered ({missing} missing in all); add or skip every map")]
     MissingMap { map: u32, missing: u32 },
 
+    /// The [`Inputs`](crate::Inputs) of an uncounted reduce were dropped before they were counted.
+    #[error("the inputs were dropped before they were counted; call set_count after the last")]
+    Uncounted,
+
+    /// A [`SortWriter`](crate::SortWriter) was not finished, so the sort may lack records.
+    #[error("writer {writer} of the sort was not finished; finish each writer before the sorter")]
+    Unfinished { writer: u32 },
+
     /// A scratch file could not be made, written or read.
     #[error("scratch directory {}: {cause}; free or mend that disk, or name another directory", dir.display())]
     Scratch { dir: PathBuf, cause: io::Error },

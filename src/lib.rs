@@ -36,6 +36,7 @@
 //! |---|---|
 //! | Set memory, scratch space, threads and cores | [`NodeBuilder`] |
 //! | Choose a key order, a grouping or a combiner | [`Job`], [`Order`] |
+//! | Sort records that come in any order | [`Sorter`] |
 //! | Give a reduce files, buffers, readers, records or hosts | [`Inputs`], [`Source`] |
 //! | Read the result, blocking or async; cancel it; watch it | [`Groups`], [`Control`], [`report`] |
 //! | Merge your own cursors on your own thread, with no node | [`Merge`] |
@@ -69,6 +70,9 @@ mod io;
 #[doc(hidden)]
 pub mod job;
 mod kernel;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod lines;
 mod memory;
 mod merge;
 mod node;
@@ -79,6 +83,7 @@ pub mod report;
 pub mod serve;
 #[cfg(all(test, feature = "net"))]
 mod simulation;
+mod sort;
 mod task;
 
 pub use error::{Damage, Error, Result};
@@ -89,6 +94,7 @@ pub use fetch::{Lengths, MapWriter, OnePass};
 pub use format::shuffle::HmacAlgorithm;
 pub use kernel::{Cursor, Merge, MergeError, Merged, Order};
 pub use merge::{Emitter, Record};
-pub use node::{Inputs, IoMode, Job, Node, NodeBuilder, Source};
+pub use node::{Inputs, IoMode, Job, Node, NodeBuilder, Sorter, Source};
 pub use reduce::groups::{Control, Group, Groups};
 pub use report::{Progress, Snapshot};
+pub use sort::SortWriter;

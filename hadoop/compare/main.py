@@ -77,13 +77,16 @@ def _measure(bench: sides.Bench, rows: list[Row], args: argparse.Namespace) -> I
     # These runs also warm the server's JIT and the page cache, for both sides.
     discards = [discard_s(bench.job, bench.hosts) for _ in range(6)][3:]
     stock: dict[bool, Measurement] = {}
+    timed: dict[Row, Measurement] = {}
+    for to_file in (False, True):
+        chosen = [row for row in rows if not row.plugin and row.to_file == to_file]
+        argvs = [
+            [args.other.absolute() if row.name == "other" else args.ringmerge, "reduce", *row.flags]
+            for row in chosen
+        ]
+        timed.update(zip(chosen, bench.commands(argvs, args.runs, to_file=to_file), strict=True))
     for row in rows:
-        if row.plugin:
-            ours = bench.plugin(args.passes)
-        else:
-            command = args.other.absolute() if row.name == "other" else args.ringmerge
-            argv = [command, "reduce", *row.flags]
-            ours = bench.command(argv, args.runs, to_file=row.to_file)
+        ours = bench.plugin(args.passes) if row.plugin else timed[row]
         if row.to_file not in stock:
             stock[row.to_file] = bench.stock(args.passes, to_file=row.to_file)
         theirs = stock[row.to_file]

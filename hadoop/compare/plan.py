@@ -54,7 +54,12 @@ ROWS = [
     Row("staged", "The command, with --one-pass never", flags=("--one-pass", "never")),
     Row("other", "The build that --other names, with its defaults"),
     Row("identity", "The command, writing every record to a text file", ("fits",), to_file=True),
-    Row("sync", "The command, without io_uring", flags=("--io", "sync")),
+    Row(
+        "sync",
+        "The command, with --one-pass never and without io_uring",
+        ("spills",),
+        flags=("--one-pass", "never", "--io", "sync"),
+    ),
     Row("plugin", "The plugin, under a Java reducer", ("fits", "spills", "words"), plugin=True),
 ]
 

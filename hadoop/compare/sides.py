@@ -18,6 +18,8 @@ from typing import Any
 
 from .plan import MIB, CompareError, Measurement, Workload
 
+Argv = Sequence[str | Path]
+
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = ROOT / "hadoop/target"
 COUNTS = ("records", "groups", "bytes")
@@ -120,25 +122,33 @@ class Bench:
             raise CompareError("the plugin delegated to the stock shuffle")
         return _summarize(reports[0], reports[-1:])
 
-    def command(self, argv: Sequence[str | Path], runs: int, *, to_file: bool) -> Measurement:
-        """Measure `ringmerge reduce`. The warm-up run takes the digests."""
+    def commands(self, argvs: Sequence[Argv], runs: int, *, to_file: bool) -> list[Measurement]:
+        """Measure ways to run `ringmerge reduce`, in turns. A warm-up run takes the digests."""
         output = self.work / "output"
-        argv = [
-            *(*argv, self.job, "--partition", "0", "--from", ",".join(self.hosts)),
+        flags = [
+            *(self.job, "--partition", "0", "--from", ",".join(self.hosts)),
             *("--memory", f"{self.workload.memory_mib}m", "--scratch", self.work),
             *("--reducer", "identity" if to_file else self.workload.reducer),
             *(("--output", output) if to_file else ()),
         ]
-        checked = self._process([*argv, "--digest"])
-        timed = []
-        for _ in range(runs):
+
+        def run(argv: Argv, *more: str, digests_text: bool = False) -> dict[str, Any]:
+            report = self._process([*argv, *flags, *more])
+            if digests_text:
+                report["text_sha256"] = _sha256(output / "part-r-00000")
             shutil.rmtree(output, ignore_errors=True)
-            timed.append(self._process(argv))
-        result = _summarize(checked, timed)
+            return report
+
+        checked = [run(argv, "--digest") for argv in argvs]
+        rounds = [
+            [run(argv, digests_text=to_file and left == 1) for argv in argvs]
+            for left in range(runs, 0, -1)
+        ]
+        results = list(map(_summarize, checked, zip(*rounds, strict=True)))
         if to_file:
-            result.given["text_sha256"] = _sha256(output / "part-r-00000")
-            shutil.rmtree(output)
-        return result
+            for result, last in zip(results, rounds[-1], strict=True):
+                result.given["text_sha256"] = last["text_sha256"]
+        return results
 
     def _in_jvm(self, heap_mib: int, passes: int, extra: Mapping[str, object]) -> list[Any]:
         settings = {
@@ -156,7 +166,7 @@ class Bench:
             raise CompareError("a fetch failed, so the time would include a back-off")
         return reports
 
-    def _process(self, argv: Sequence[str | Path]) -> dict[str, Any]:
+    def _process(self, argv: Argv) -> dict[str, Any]:
         path = self.work / "report.json"
         os.sync()
         _warm_memory(self.workload.memory_mib * MIB)

@@ -14,8 +14,12 @@ use crate::job::digest::Totals;
 use crate::job::error::usage;
 use crate::job::interrupt::Interrupt;
 use crate::job::parallel;
-use crate::job::units;
-use crate::job::{self, NewJob, SortBuffer};
+use crate::job::units::{self, MEMORY_BYTES_MIN};
+use crate::job::{self, NewJob};
+use crate::{Job, Node, Order};
+
+/// What a record takes while it is sorted, besides its key and value.
+const RECORD_OVERHEAD_BYTES: u64 = 36;
 
 /// A synthetic job.
 #[derive(Clone, Debug, clap::Args)]
@@ -65,22 +69,28 @@ pub fn generate(
     let mut seeds = Rng::with_seed(spec.seed);
     let maps: Vec<_> = spec.map_bytes(&mut seeds).into_iter().map(|n| (n, seeds.u64(..))).collect();
 
-    let record_bytes = workload.record_bytes(shape);
-    let largest =
-        maps.iter().map(|&(bytes, _)| bytes).max().unwrap_or(0).saturating_add(record_bytes);
-    let needed = SortBuffer::memory_bytes(largest, largest / record_bytes);
+    // A map far beyond the memory would spill, and could fill a disk that the user has not named.
+    let (largest, record_bytes) =
+        (maps.iter().map(|map| map.0).fold(0, u64::max), workload.record_bytes(shape));
+    let needed = largest.saturating_add(largest / record_bytes * RECORD_OVERHEAD_BYTES);
     if needed > memory_bytes {
         let [needed, memory] = [needed, memory_bytes].map(units::show_bytes);
         return Err(usage!(
             "sorting the largest map takes {needed}, and --memory is {memory}; raise --maps or --memory"
         ));
     }
-    let threads = units::available_cores().min((memory_bytes / needed) as usize).min(maps.len());
+    // A merge holds a few keys for each run, and a record may take an eighth of the memory.
+    let key_bytes = (shape.key_bytes as u64 + 8).clamp(64 << 10, 1 << 30);
+    let least_bytes = (64 * key_bytes).max(9 * record_bytes).max(MEMORY_BYTES_MIN);
+    let threads = units::available_cores().min(maps.len());
+    let threads = threads.min((memory_bytes / least_bytes.max(needed) / 2).max(1) as usize);
+    let node = Node::builder().memory(memory_bytes.max(least_bytes)).max_key_bytes(key_bytes);
+    let node = node.concurrent_reduces(threads).start()?;
+    let sort = Job::new(Order::of(workload.types().0));
 
     let job = NewJob::create(out, workload.types(), spec.codec, spec.partitions, interrupt)?;
     let next_map = AtomicUsize::new(0);
     let write_maps = || {
-        let mut buffer = job.sort_buffer();
         let mut totals = vec![Totals::default(); spec.partitions as usize];
         loop {
             let map = next_map.fetch_add(1, Ordering::Relaxed);
@@ -88,14 +98,23 @@ pub fn generate(
                 return Ok(totals);
             };
             let mut records = Records::new(workload, shape, spec.partitions, seed);
-            while buffer.record_bytes() < bytes {
-                let partition = records.advance();
-                let record = buffer.push(partition, &records.key, &records.value);
-                totals[partition as usize].add(&[record]);
-            }
+            let mut write = || {
+                let is_partitioned = spec.partitions > 1;
+                let mut sorter =
+                    if is_partitioned { node.sort_partitioned(&sort) } else { node.sort(&sort) }?;
+                let mut made_bytes = 0;
+                while made_bytes < bytes {
+                    let partition = records.advance();
+                    sorter.push_to(partition, &records.key, &records.value)?;
+                    totals[partition as usize].add(&[&records.key, &records.value]);
+                    made_bytes += (records.key.len() + records.value.len()) as u64;
+                }
+                job.write_map(map, sorter.finish()?, |record| {
+                    (record.partition, record.key, record.value)
+                })
+            };
             // One thread's failure leaves no maps for the others.
-            job.write_map(map, &mut buffer)
-                .inspect_err(|_| next_map.store(maps.len(), Ordering::Relaxed))?;
+            write().inspect_err(|_| next_map.store(maps.len(), Ordering::Relaxed))?;
             on_progress(bytes);
         }
     };

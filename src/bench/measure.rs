@@ -72,9 +72,9 @@ impl Bench<'_> {
         let tuning = &mut point.tuning;
         // The benchmark is there to measure the disk too.
         tuning.one_pass.get_or_insert(Passes::Never);
-        tuning.memory.get_or_insert(self.offer.shape.default_memory_bytes);
+        tuning.resources.memory.get_or_insert(self.offer.shape.default_memory_bytes);
         let confinement = Confinement { allowed: machine::allowed_cores()? };
-        if let Some(cores) = &tuning.cores {
+        if let Some(cores) = &tuning.resources.cores {
             machine::run_on(&cores.0)?;
         }
 
@@ -175,7 +175,7 @@ impl Trial<'_> {
             bytes,
             shuffle_bytes,
             verdict,
-            merge_factor: tuning.merge_factor,
+            merge_factor: tuning.resources.merge_factor,
             placement: engine.threads.iter().map(Placement::of).collect(),
             engine,
             runs,

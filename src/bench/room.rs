@@ -17,11 +17,11 @@ const MAP_BYTES: u64 = 3 * 4096;
 
 /// The directories that were named, or else the engine's default.
 pub fn scratch_dirs(tuning: &Tuning) -> Result<Vec<PathBuf>> {
-    if tuning.scratch_limit == Some(0) {
+    if tuning.resources.scratch_limit == Some(0) {
         return Ok(Vec::new());
     }
-    if !tuning.scratch.is_empty() {
-        return Ok(tuning.scratch.clone());
+    if !tuning.resources.scratch.is_empty() {
+        return Ok(tuning.resources.scratch.clone());
     }
     let builder = Node::builder().memory(MEMORY_BYTES_MIN).threads(1);
     Ok(builder.start()?.snapshot().settings.scratch_dirs)

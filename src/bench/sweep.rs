@@ -62,7 +62,7 @@ impl Axis {
 /// Every combination of the axes' values, the last axis changing fastest.
 pub fn points(axes: &[Axis], tuning: &Tuning) -> Result<Vec<Point>> {
     let allowed = machine::allowed_cores()?;
-    let cores = tuning.cores.as_ref().map_or(&allowed, |cores| &cores.0);
+    let cores = tuning.resources.cores.as_ref().map_or(&allowed, |cores| &cores.0);
     if let Some(core) = cores.iter().find(|core| !allowed.contains(core)) {
         return Err(usage!("--cores: this process may not run on core {core}"));
     }
@@ -81,15 +81,15 @@ fn cross(axes: &[Axis], tuning: &Tuning, cores: &[usize]) -> Result<Vec<Point>> 
                 return Err(usage!("--sweep {name} is given twice; list its values in one"));
             }
             match *setting {
-                Setting::Memory(bytes) => tuning.memory = Some(bytes),
-                Setting::MergeFactor(runs) => tuning.merge_factor = Some(runs),
-                Setting::Io(io) => tuning.io = io,
+                Setting::Memory(bytes) => tuning.resources.memory = Some(bytes),
+                Setting::MergeFactor(runs) => tuning.resources.merge_factor = Some(runs),
+                Setting::Io(io) => tuning.resources.io = io,
                 Setting::Cores(count) => {
                     let have = units::show_count(cores.len() as u64, "core");
                     let first = cores
                         .get(..count)
                         .ok_or_else(|| usage!("--sweep cores={count}: there are {have} to use"))?;
-                    tuning.cores = Some(Cores(first.to_vec()));
+                    tuning.resources.cores = Some(Cores(first.to_vec()));
                 }
             }
             crossed.push(Point { swept, tuning });
@@ -113,7 +113,9 @@ mod tests {
         let points = crossed(&["memory=16m,1g", "cores=1,2"]).unwrap();
         let settings: Vec<_> = points
             .into_iter()
-            .map(|Point { tuning, .. }| (tuning.memory.unwrap() >> 20, tuning.cores.unwrap().0))
+            .map(|Point { tuning, .. }| {
+                (tuning.resources.memory.unwrap() >> 20, tuning.resources.cores.unwrap().0)
+            })
             .collect();
         assert_eq!(
             settings,

@@ -132,7 +132,7 @@ impl WorkloadFlags {
             value_bytes: spec.value_size,
             duplicates: spec.duplicates,
             seed: spec.seed,
-            default_memory_bytes: tuning.memory.unwrap_or(scaled_bytes),
+            default_memory_bytes: tuning.resources.memory.unwrap_or(scaled_bytes),
             default_reducer: name_of(reducer),
         };
         (shape, spec)
@@ -163,7 +163,10 @@ mod tests {
 
     fn mib(workload: Option<Preset>, bytes: Option<u64>, memory: Option<u64>) -> [u64; 2] {
         let flags = WorkloadFlags { workload, bytes, ..WorkloadFlags::default() };
-        let (shape, _) = flags.resolve(&Tuning { memory, ..Tuning::default() });
+        let (shape, _) = flags.resolve(&Tuning {
+            resources: crate::job::runner::Resources { memory, ..Default::default() },
+            ..Tuning::default()
+        });
         [shape.bytes / MIB, shape.default_memory_bytes / MIB]
     }
 

@@ -18,6 +18,8 @@ use crate::report::{Meter, Staged, Wait};
 use crate::task::Signal;
 use crate::task::queue::Sender;
 
+pub(crate) const MAPS_MAX: u32 = 1 << 24;
+
 /// A map that is done.
 pub(crate) struct Arrival {
     pub map: u32,
@@ -69,7 +71,7 @@ impl Feed {
     }
 
     /// Waits for the reduce to be admitted. Only for work under [`guard`](Self::guard).
-    pub(super) async fn intake(&self) -> Arc<Intake> {
+    pub async fn intake(&self) -> Arc<Intake> {
         match self.intake.wait().await.upgrade() {
             Some(intake) => intake,
             // The queue is closing, and that ends the guarded work.
@@ -77,7 +79,7 @@ impl Feed {
         }
     }
 
-    pub(super) async fn deliver(&self, arrival: Arrival, meter: &Meter) {
+    pub async fn deliver(&self, arrival: Arrival, meter: &Meter) {
         // If the queue is closed, another copy of the map was the last that the reduce needed.
         meter.wait(Wait::Output, self.arrivals.send(arrival)).await;
     }

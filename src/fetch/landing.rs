@@ -234,7 +234,7 @@ impl Landing {
         }
         let mut page = page.expect("the body is not empty");
         if let Some(head) = head {
-            spool.put_tail(page, last_checksum, &intake.packer)?;
+            spool.put_tail(page, Some(last_checksum), &intake.packer)?;
             return Ok(lengths.arrival(map, codec, &head, spool.finish().await?));
         }
 

@@ -12,20 +12,25 @@ use std::sync::Arc;
 use async_channel::Receiver;
 use async_lock::Semaphore;
 use bytes::Bytes;
+use futures_lite::AsyncReadExt;
 use futures_lite::future::yield_now;
 use tracing::Instrument;
 
-use super::landing::{CHECKSUM_BYTES, Lengths};
+use super::landing::{CHECKSUM_BYTES, LENGTH_BYTES_MAX, Lengths};
 use super::one_pass::HEAD_BYTES;
 use super::{Arrival, Feed, Intake, Landing, Refusal};
 use crate::error::{Damage, Error, Result};
 use crate::format::index::IndexFile;
 use crate::format::{Codec, IndexEntry};
-use crate::io::{Disk, DiskFile, FileRange, Piece};
-use crate::report::{Latency, Meter};
+use crate::io::{Disk, DiskFile, FileRange, Piece, Pulled};
+use crate::merge::{Layout, Segment};
+use crate::report::{Latency, Meter, Staged};
 
 /// How much is loaded before other tasks get a turn.
 const TURN_BYTES: usize = 4 << 20;
+
+/// The most that a reader may hold while it is staged, since no charge covers that.
+const STAGED_STATE_BYTES_MAX: u64 = 512 << 10;
 
 /// A map output that needs no network.
 #[derive(Debug)]
@@ -35,6 +40,9 @@ pub(crate) enum Local {
     FileRange(PathBuf, IndexEntry),
     /// A segment and its raw length.
     Buffer(Bytes, u64),
+    /// A run.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    Pulled(Box<Pulled>),
     Skipped,
 }
 
@@ -90,6 +98,7 @@ impl Loader<'_> {
                     .await
                     .map_err(|refusal| refusal.into_error(map, "its buffer"));
             }
+            Local::Pulled(pulled) => return self.pulled(pulled).await,
             Local::FileRange(path, entry) => (path, entry),
             Local::MapOutput(path, partition) => {
                 let entry = self.index_entry(&path, partition)?;
@@ -200,6 +209,39 @@ impl Loader<'_> {
         let blocks = bytes.chunks(self.intake.rules.limits.record_bytes_max as usize);
         let pieces = blocks.map(|block| Piece::Buffer(bytes.slice_ref(block))).collect();
         Ok(lengths.arrival(self.map, codec, &bytes, pieces))
+    }
+
+    /// Stages a run that is smaller than the pages that it would be read through.
+    async fn pulled(&self, mut pulled: Box<Pulled>) -> Result<Arrival> {
+        let (map, layout) = (self.map, Layout::Run { is_compressed: false });
+        let is_small = pulled.expected_bytes <= 2 * self.intake.rules.limits.page_bytes;
+        if !is_small || pulled.state_bytes > STAGED_STATE_BYTES_MAX {
+            let raw_bytes = pulled.expected_bytes.min(LENGTH_BYTES_MAX);
+            let segment =
+                Some(Segment { layout, pieces: [Piece::Pulled(pulled)].into(), raw_bytes });
+            return Ok(Arrival {
+                map,
+                segment,
+                sizes: Some((raw_bytes, raw_bytes)),
+                route: Some(Ok(())),
+            });
+        }
+        let intake = Arc::clone(&self.intake);
+        let (mut landing, mut raw_bytes) =
+            (Landing::open_ended(intake, map, Codec::None, self.meter), 0);
+        let mut buffer = vec![0; self.intake.rules.limits.page_bytes as usize / 8];
+        while let len @ 1.. =
+            pulled.reader.read(&mut buffer).await.map_err(|cause| pulled.error(cause))?
+        {
+            landing.write(&buffer[..len]).await?;
+            raw_bytes += len as u64;
+            yield_now().await;
+        }
+        let lengths = Lengths { stored_bytes: raw_bytes + CHECKSUM_BYTES, raw_bytes };
+        let arrival = landing.finish(lengths, None).await;
+        let arrival = arrival.map_err(|refusal| refusal.into_error(map, &pulled.name))?;
+        let segment = arrival.segment.map(|segment| Segment { layout, ..segment });
+        Ok(Arrival { segment, route: Some(Err(Staged::Small)), ..arrival })
     }
 
     fn unreadable(&self, path: &Path, cause: io::Error) -> Error {

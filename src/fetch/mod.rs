@@ -12,7 +12,7 @@ mod one_pass;
 pub(crate) mod shuffle;
 mod writer;
 
-pub(crate) use feed::{Arrival, Feed, Intake};
+pub(crate) use feed::{Arrival, Feed, Intake, MAPS_MAX};
 pub use landing::Lengths;
 use landing::{Landing, Refusal};
 pub(crate) use local::{Local, load_all};

@@ -17,8 +17,8 @@ use crate::report::Staged;
 /// How much of a map output tells the size of its decoder.
 pub(super) const HEAD_BYTES: usize = 32;
 
-/// The socket buffers of one reduce add up to this at most: what 50 Gbit/s has in flight over 20 ms.
-const SOCKETS_BYTES_MAX: u64 = 128 << 20;
+/// The socket buffers of one reduce add up to this at most: what 200 Gbit/s has in flight over 20 ms.
+const SOCKETS_BYTES_MAX: u64 = 512 << 20;
 
 /// Whether a reduce merges map outputs as it reads them from files and servers.
 ///

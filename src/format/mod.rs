@@ -8,6 +8,9 @@ mod error;
 pub mod ifile;
 pub mod index;
 mod key_fields;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod line_keys;
 mod map_output;
 pub(crate) mod sequence;
 #[cfg(feature = "net")]

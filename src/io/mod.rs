@@ -6,6 +6,7 @@
 mod appender;
 mod file;
 mod operation;
+mod pulled;
 mod queue;
 mod reader;
 mod ring;
@@ -18,6 +19,7 @@ pub(crate) use file::DiskFile;
 pub(crate) use operation::{Disk, DiskQueue};
 #[cfg(all(test, feature = "net"))]
 pub(crate) use operation::{Operation, Transfer};
+pub(crate) use pulled::Pulled;
 pub(crate) use reader::{FileRange, Piece, Reader};
 pub(crate) use ring::DiskRing;
 pub(crate) use scratch::{Scratch, Unusable};

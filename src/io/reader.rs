@@ -14,7 +14,7 @@ use futures_lite::FutureExt;
 use super::operation::{Action, Outcome, Reply, no_reply};
 use super::scratch::Slot;
 use super::stream::Stream;
-use super::{Disk, DiskFile};
+use super::{Disk, DiskFile, Pulled};
 use crate::error::{Damage, Error, Result};
 use crate::memory::{Page, PagePool};
 
@@ -31,6 +31,8 @@ pub(crate) enum Piece {
     /// Still on its server, behind an open connection.
     #[cfg_attr(not(feature = "net"), expect(dead_code))]
     Stream(Box<Stream>),
+    /// All of a stream, which a reader makes as it is needed.
+    Pulled(Box<Pulled>),
 }
 
 impl Piece {
@@ -40,6 +42,7 @@ impl Piece {
             Self::Scratch { page_len, pages, .. } => *page_len as u64 * pages,
             Self::File(range) => range.len(),
             Self::Stream(stream) => stream.left_bytes,
+            Self::Pulled(_) => u64::MAX,
         }
     }
 
@@ -173,6 +176,14 @@ impl Reader {
 
     /// The next bytes of the stream, which are not empty.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>>> {
+        if let Some(Piece::Pulled(pulled)) = self.pieces.front_mut() {
+            let page = ready!(pulled.poll_page(cx, lend(&self.pool)))?;
+            if page.is_none() {
+                self.pieces.clear();
+                self.ahead = (0, 0);
+            }
+            return Poll::Ready(Ok(page.map(Page::freeze)));
+        }
         let bytes = if let Some(Piece::File(range)) = self.pieces.front_mut()
             && self.reads.is_empty()
             && let Some(page) = range.read_if_cached(lend(&self.pool))
@@ -231,7 +242,7 @@ impl Reader {
             let (from_back, index) = self.ahead;
             let new_page = || lend(&self.pool);
             let is_last = match &self.pieces[self.pieces.len() - from_back] {
-                Piece::Page(_) | Piece::Buffer(_) => true,
+                Piece::Page(_) | Piece::Buffer(_) | Piece::Pulled(_) => true,
                 Piece::Scratch { first, page_len, pages } => {
                     let (slot, mut page) =
                         (first.after(index).expect("a piece is inside its extent"), new_page());

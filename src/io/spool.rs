@@ -17,7 +17,7 @@ use crate::report::{Meter, Wait};
 
 /// Which pages stay in memory.
 pub(crate) enum Keep {
-    /// All of them: their room is set aside.
+    /// Those whose room is set aside, which should be all. Any others are kept while there is room.
     Reserved(Charge),
     /// The first ones, until the budget refuses one.
     WhileRoom(Account),
@@ -27,7 +27,8 @@ pub(crate) enum Keep {
 impl Keep {
     fn page(&mut self) -> Option<Charge> {
         match self {
-            Self::Reserved(charge) => Some(charge.split(1, 0)),
+            Self::Reserved(charge) if charge.pages() > 0 => Some(charge.split(1, 0)),
+            Self::Reserved(charge) => charge.account().try_spare_page(),
             Self::WhileRoom(account) => account.try_spare_page(),
             Self::Nothing => None,
         }
@@ -44,6 +45,8 @@ pub(crate) struct Spool {
     /// Sizes the extents. A wrong guess costs only some space.
     expected_bytes: u64,
     put_bytes: u64,
+    /// The page that [`write`](Self::write) is filling.
+    open: Option<Page>,
     next_slot: Option<Slot>,
     writes_max: usize,
     writing: VecDeque<(Slot, usize, Reply)>,
@@ -66,6 +69,7 @@ impl Spool {
             in_place: None,
             expected_bytes,
             put_bytes: 0,
+            open: None,
             next_slot: None,
             writes_max: usize::MAX,
             writing: VecDeque::new(),
@@ -82,6 +86,26 @@ impl Spool {
     /// the spool is next called, and such a stream must not sit on a pool that it shares.
     pub fn write_one_at_a_time(&mut self) {
         self.writes_max = 1;
+    }
+
+    /// Copies `bytes` into full pages, so that the stream is a few long pieces on scratch.
+    pub async fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        loop {
+            if let Some(page) = &mut self.open {
+                page.fill_from(&mut bytes);
+            }
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            self.open.take().map_or(Ok(()), |page| self.put(page, None))?;
+            self.open = Some(self.page().await?);
+        }
+    }
+
+    /// As [`finish`](Self::finish), with the last page that was written as a [tail](Self::put_tail).
+    pub async fn finish_packed(mut self, packer: &Packer) -> Result<VecDeque<Piece>> {
+        self.open.take().map_or(Ok(()), |page| self.put_tail(page, None, packer))?;
+        self.finish().await
     }
 
     /// An empty page to fill and [`put`](Self::put).
@@ -137,7 +161,7 @@ impl Spool {
     }
 
     /// Puts the stream's last page, sharing a page with others if it would waste much of its own.
-    pub fn put_tail(&mut self, page: Page, checksum: u32, packer: &Packer) -> Result<()> {
+    pub fn put_tail(&mut self, page: Page, checksum: Option<u32>, packer: &Packer) -> Result<()> {
         if !matches!(self.keep, Keep::Nothing)
             && page.len() < page.capacity() / 8 * 7
             && let Some(slices) = packer.pack(page.as_ref(), || self.keep.page())
@@ -145,11 +169,12 @@ impl Spool {
             slices.into_iter().for_each(|slice| self.push_kept(slice));
             return Ok(());
         }
-        self.put(page, Some(checksum))
+        self.put(page, checksum)
     }
 
     /// Waits for the writes, and returns where the stream is.
     pub async fn finish(mut self) -> Result<VecDeque<Piece>> {
+        self.open.take().map_or(Ok(()), |page| self.put(page, None))?;
         while self.settle_oldest().await? {}
         self.pieces.extend(
             self.in_place.filter(|range| range.len() > 0).map(|range| Piece::File(Box::new(range))),

@@ -11,20 +11,23 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 
+use super::SECRET_FILE;
 use super::manifest::{MANIFEST_FILE, Manifest};
 use super::maps::{DATA_FILE, INDEX_FILE, Place};
-use super::{SECRET_FILE, SortBuffer};
+use super::properties as names;
+use super::settings::LINE_KEYS;
+use crate::format::line_keys::LineKeys;
 use crate::format::{Codec, MapOutputWriter, Writable};
 use crate::job::digest::Totals;
 use crate::job::error::usage;
 use crate::job::interrupt::{Hook, Interrupt};
 use crate::job::units::{show_bytes, show_count};
+use crate::{Groups, Record};
 
 pub struct NewJob {
     dir: PathBuf,
     manifest: Manifest,
     place: Place,
-    key: Writable,
     codec: Codec,
     interrupt: Interrupt,
     /// Taken once the job is finished.
@@ -91,15 +94,8 @@ impl NewJob {
         let abandoned = undo.clone();
         let undo = Some((undo, interrupt.on_abandon(move || abandoned.run())));
         let place = manifest.place(dir);
-        let job = Self {
-            dir: dir.into(),
-            manifest,
-            place,
-            key,
-            codec,
-            interrupt: interrupt.clone(),
-            undo,
-        };
+        let job =
+            Self { dir: dir.into(), manifest, place, codec, interrupt: interrupt.clone(), undo };
 
         let mut secret = [0; 20];
         getrandom::fill(&mut secret)
@@ -108,26 +104,47 @@ impl NewJob {
         Ok(job)
     }
 
-    pub fn sort_buffer(&self) -> SortBuffer {
-        SortBuffer::new(self.key, self.manifest.partitions)
+    /// Records that the keys are in the order of `keys`, and not in that of their type.
+    pub(crate) fn set_order(&mut self, keys: &LineKeys) {
+        self.manifest.comparator = Some(LINE_KEYS.into());
+        let separator =
+            keys.separator.map(|byte| (names::KEY_FIELD_SEPARATOR, char::from(byte).into()));
+        let settings = [(names::KEY_FIELD_OPTIONS, keys.options())].into_iter().chain(separator);
+        self.manifest.conf.extend(settings.map(|(name, value)| (name.into(), value)));
     }
 
     fn attempt_id(&self, map: usize) -> String {
         format!("{}_m_{map:06}_0", self.manifest.job_id.replacen("job_", "attempt_", 1))
     }
 
-    /// Writes the buffer's records as the output of `map`, and leaves the buffer empty.
-    pub fn write_map(&self, map: usize, buffer: &mut SortBuffer) -> Result<()> {
+    /// Writes the output of `map`. `unpack` gives the partition, the key and the value of each record,
+    /// which come in that order.
+    pub fn write_map(
+        &self,
+        map: usize,
+        groups: Groups,
+        mut unpack: impl FnMut(Record<'_>) -> (u32, &[u8], &[u8]),
+    ) -> Result<()> {
         self.interrupt.check()?;
         let dir = self.place.dir(&self.attempt_id(map));
-        let mut write = || {
-            fs::create_dir_all(&dir)?;
-            let file = BufWriter::with_capacity(64 << 10, File::create_new(dir.join(DATA_FILE))?);
-            let mut writer = MapOutputWriter::new(file, self.codec);
-            buffer.drain_into(&mut writer)?;
+        let failed =
+            |error| anyhow::Error::new(error).context(format!("writing in {}", dir.display()));
+        let file = fs::create_dir_all(&dir).and_then(|()| File::create_new(dir.join(DATA_FILE)));
+        let file = BufWriter::with_capacity(64 << 10, file.map_err(failed)?);
+        let (mut writer, mut open) = (MapOutputWriter::new(file, self.codec), 0);
+        let mut move_to = |partition: u32, writer: &mut MapOutputWriter<_>| {
+            (std::mem::replace(&mut open, partition)..partition)
+                .try_for_each(|_| writer.end_partition().map(drop))
+        };
+        groups.try_for_each(|record| {
+            let (partition, key, value) = unpack(record);
+            move_to(partition, &mut writer).and_then(|()| writer.append(key, value)).map_err(failed)
+        })?;
+        let finish = || {
+            move_to(self.manifest.partitions, &mut writer)?;
             fs::write(dir.join(INDEX_FILE), writer.finish()?.1)
         };
-        write().with_context(|| format!("writing in {}", dir.display()))
+        finish().map_err(failed)
     }
 
     /// Lists the maps, which have all been written, in `job.json`.

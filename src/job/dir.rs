@@ -17,9 +17,9 @@ use super::error::usage;
 use super::history::History;
 use super::manifest::{MANIFEST_FILE, Manifest};
 use super::maps::{AttemptId, Maps};
+use super::partition;
 use super::properties::{self, Properties};
 use super::settings::Overrides;
-use super::sort;
 use crate::format::shuffle::HmacAlgorithm;
 
 pub const SECRET_FILE: &str = "secret";
@@ -112,8 +112,8 @@ impl JobDir {
             (None, Some(map)) => self.maps.partitions_of(map)?,
             _ => stated.unwrap_or(1),
         };
-        if !(1..=sort::PARTITIONS_MAX).contains(&partitions) {
-            let most = sort::PARTITIONS_MAX;
+        if !(1..=partition::PARTITIONS_MAX).contains(&partitions) {
+            let most = partition::PARTITIONS_MAX;
             return Err(usage!("the job has {partitions} partitions; expected 1 to {most}"));
         }
         Ok(partitions)

@@ -13,13 +13,12 @@ pub mod interrupt;
 mod job_xml;
 mod manifest;
 mod maps;
-mod pack;
 pub mod parallel;
+mod partition;
 pub mod properties;
 pub mod runner;
 pub mod scan;
 mod settings;
-mod sort;
 mod text_file;
 pub mod units;
 
@@ -27,10 +26,9 @@ pub use create::{NewJob, summary};
 pub use dir::{Evidence, JobDir, SECRET_FILE};
 pub use manifest::MANIFEST_FILE;
 pub use maps::{Maps, read_index};
-pub use pack::{Packed, Packer};
+pub use partition::{partition_count, text_partition};
 pub use properties::Properties;
 pub use settings::{Comparator, Overrides, RecordFormat, definition};
-pub use sort::{SortBuffer, partition_count, text_partition};
 
 /// Applies a builder's `setter` if the flag was given, so that defaults stay the library's.
 pub fn set<B, T>(builder: B, flag: Option<T>, setter: impl FnOnce(B, T) -> B) -> B {

@@ -12,12 +12,15 @@ use anyhow::Result;
 use super::job_xml;
 use super::properties::{self as names, Properties};
 use crate::Order;
+use crate::format::line_keys::LineKeys;
 use crate::format::{Codec, KeyFields, Writable};
 use crate::job::error::usage;
 
 const LONG_DECREASING: &str = "org.apache.hadoop.io.LongWritable$DecreasingComparator";
 const KEY_FIELDS: &str = "org.apache.hadoop.mapreduce.lib.partition.KeyFieldBasedComparator";
 const KEY_FIELDS_OLD_API: &str = "org.apache.hadoop.mapred.lib.KeyFieldBasedComparator";
+/// No Java class: `pack` records it for keys in the order of GNU sort's flags.
+pub(crate) const LINE_KEYS: &str = "ringmerge.SortKeyComparator";
 const ENCRYPTED: &str = "mapreduce.job.encrypted-intermediate-data";
 /// Hadoop sets these as it submits a job, and a site's files have no use for them.
 const SET_FOR_EACH_JOB: [&str; 4] =
@@ -196,9 +199,18 @@ impl Comparator {
         // A nested class has a `$` in a configuration, and a dot in source code.
         let is = |known: &str| class == known || class == known.replace('$', ".");
         let by_fields = key == Writable::Text && (is(KEY_FIELDS) || is(KEY_FIELDS_OLD_API));
-        let order = if by_fields {
+        let field_settings = || -> Result<_> {
             let options = properties.verbatim(names::KEY_FIELD_OPTIONS)?.unwrap_or_default();
-            let separator = properties.verbatim(names::KEY_FIELD_SEPARATOR)?;
+            Ok((options, properties.verbatim(names::KEY_FIELD_SEPARATOR)?))
+        };
+        let order = if key == Writable::Text && is(LINE_KEYS) {
+            let (options, separator) = field_settings()?;
+            let separator = separator.and_then(|text| text.bytes().next());
+            let keys = LineKeys::parse(&options, separator);
+            let keys = keys.map_err(|error| usage!("{}: {error}", names::KEY_FIELD_OPTIONS))?;
+            Order::key_fields(KeyFields::with_rules(keys.keys.len(), keys))
+        } else if by_fields {
+            let (options, separator) = field_settings()?;
             let fields =
                 KeyFields::parse(&options, separator.as_deref().unwrap_or("\t").as_bytes());
             Order::key_fields(fields.map_err(|error| usage!("{error}"))?)

@@ -1,8 +1,12 @@
 //! Offset-value codes for keys in unsigned byte order.
 
+use std::cmp::Ordering;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use super::coder::codes_of;
+use super::order::Compare;
+use super::radix;
 use super::vectors::{VECTOR_BYTES, Vectors};
 use super::{Code, Coder, DIFFERS, INDEX_SHIFT, Lead, cold_path};
 use crate::format::Writable;
@@ -12,6 +16,11 @@ const WORD_BYTES: usize = 6;
 /// What the code of a difference in the first word starts with. Each later word counts down, and
 /// those beyond some 48 KiB share the code [`DIFFERS`].
 const FIRST: usize = (1 << (64 - INDEX_SHIFT)) - 2;
+
+/// Under an order [with tails](super::Order::with_tails), the bytes of a key that sort as they are.
+pub(crate) const HEAD_BYTES: usize = 49 << 10;
+const _: () =
+    assert!(HEAD_BYTES >= FIRST * WORD_BYTES + WINDOW_BYTES, "only `compare_far` may reach a tail");
 
 /// A key, and whatever follows it in its buffer. Wide loads may run on into that, and mask it off.
 #[derive(Clone, Copy)]
@@ -101,6 +110,7 @@ const fn code(index: usize, word: u64) -> Code {
 #[inline(always)]
 fn compare_from<const N: usize>(
     vectors: Vectors,
+    tails: Option<&Compare>,
     a: Key<'_>,
     b: Key<'_>,
     index: usize,
@@ -113,12 +123,21 @@ fn compare_from<const N: usize>(
     {
         return verdict;
     }
-    compare_far(vectors, a, b, index)
+    compare_far(vectors, tails, a, b, index)
 }
 
 /// The same for keys that agree for more than a window, or lie at the end of their buffers.
 #[inline(never)]
-fn compare_far(vectors: Vectors, a: Key<'_>, b: Key<'_>, mut index: usize) -> [Code; 2] {
+fn compare_far(
+    vectors: Vectors,
+    tails: Option<&Compare>,
+    a: Key<'_>,
+    b: Key<'_>,
+    mut index: usize,
+) -> [Code; 2] {
+    if let Some(order) = compare_tails(tails, a, b) {
+        return codes_of(order);
+    }
     vectors.run(
         #[inline(always)]
         move |vectors| loop {
@@ -141,6 +160,14 @@ fn compare_far(vectors: Vectors, a: Key<'_>, b: Key<'_>, mut index: usize) -> [C
             index += words_in(WINDOW_BYTES);
         },
     )
+}
+
+/// The order of two keys that both have tails, and differ in nothing else.
+#[inline(always)]
+fn compare_tails(tails: Option<&Compare>, a: Key<'_>, b: Key<'_>) -> Option<Ordering> {
+    let tails = tails.filter(|_| a.len.min(b.len) > HEAD_BYTES)?;
+    let [(a_head, a), (b_head, b)] = [a, b].map(|key| key.bytes().split_at(HEAD_BYTES));
+    (a_head == b_head).then(|| tails(a, b))
 }
 
 /// The whole words that a window settles.
@@ -218,14 +245,14 @@ impl Prefix for IntPrefix {
 }
 
 /// Unsigned lexicographic order of what follows the prefix.
-pub(crate) struct ByteOrder<P>(pub PhantomData<P>, pub Vectors);
+pub(crate) struct ByteOrder<'a, P>(pub PhantomData<P>, pub Vectors, pub Option<&'a Compare>);
 
-impl<P: Prefix> Coder for ByteOrder<P> {
+impl<P: Prefix> Coder for ByteOrder<'_, P> {
     #[inline(always)]
     fn run<T>(&self, work: impl FnOnce(&Self) -> T) -> T {
         self.1.run(
             #[inline(always)]
-            |vectors| work(&Self(PhantomData, vectors)),
+            |vectors| work(&Self(PhantomData, vectors, self.2)),
         )
     }
 
@@ -270,15 +297,32 @@ impl<P: Prefix> Coder for ByteOrder<P> {
     fn compare(&self, a: Key<'_>, b: Key<'_>) -> [Code; 2] {
         // Whether keys are short or long hardly changes within a job, so this branch is predicted.
         if a.len.min(b.len) < (2 + words_in(NARROW_WINDOW_BYTES)) * WORD_BYTES {
-            compare_from::<NARROW_WINDOW_BYTES>(self.1, a, b, 2)
+            compare_from::<NARROW_WINDOW_BYTES>(self.1, self.2, a, b, 2)
         } else {
-            compare_from::<WINDOW_BYTES>(self.1, a, b, 2)
+            compare_from::<WINDOW_BYTES>(self.1, self.2, a, b, 2)
         }
     }
 
     #[inline(always)]
-    fn order(&self, a: Key<'_>, b: Key<'_>) -> std::cmp::Ordering {
-        a.bytes().cmp(b.bytes())
+    fn order(&self, a: Key<'_>, b: Key<'_>) -> Ordering {
+        compare_tails(self.2, a, b).unwrap_or_else(|| a.bytes().cmp(b.bytes()))
+    }
+
+    #[inline(always)]
+    fn shared_bytes(&self, a: Key<'_>, b: Key<'_>, within: Range<usize>) -> Option<usize> {
+        let end = within.end.min(a.len).min(b.len);
+        let (a, b) = (&a.padded[within.start..end], &b.padded[within.start..end]);
+        let words = a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0);
+        let whole_bytes = 8 * words.take_while(|(a, b)| a == b).count();
+        let rest = a[whole_bytes..].iter().zip(&b[whole_bytes..]);
+        Some(within.start + whole_bytes + rest.take_while(|(a, b)| a == b).count())
+    }
+
+    #[inline(always)]
+    fn digit(&self, key: Key<'_>, depth: usize) -> u64 {
+        let bytes = key.padded[depth..].first_chunk().copied();
+        let bytes = bytes.unwrap_or_else(|| key.copy_window(depth));
+        radix::digit(u64::from_be_bytes(bytes), key.len - depth)
     }
 
     #[inline(always)]
@@ -296,7 +340,7 @@ impl<P: Prefix> Coder for ByteOrder<P> {
         if a.len < 2 * WORD_BYTES {
             return [self.lead(a).codes[1], self.lead(b).codes[1]];
         }
-        compare_from::<NARROW_WINDOW_BYTES>(self.1, a, b, index)
+        compare_from::<NARROW_WINDOW_BYTES>(self.1, self.2, a, b, index)
     }
 }
 
@@ -305,7 +349,7 @@ mod tests {
     use super::*;
 
     fn agrees_with_slices(vectors: Vectors) {
-        let coder = ByteOrder::<NoPrefix>(PhantomData, vectors);
+        let coder = ByteOrder::<NoPrefix>(PhantomData, vectors, None);
         let lengths = if cfg!(miri) {
             vec![0, 7, 17, 70, 120]
         } else {

@@ -2,8 +2,9 @@
 
 use std::cmp::Ordering;
 use std::hint::select_unpredictable;
+use std::ops::Range;
 
-use super::{Code, DIFFERS, INDEX_SHIFT, Key, Vectors};
+use super::{Code, DIFFERS, INDEX_SHIFT, Key, Vectors, radix};
 use crate::format::Writable;
 
 /// A key order, compiled into the kernel.
@@ -36,6 +37,17 @@ pub(crate) trait Coder {
     fn order(&self, a: Key<'_>, b: Key<'_>) -> Ordering {
         let [a, b] = self.compare(a, b);
         a.cmp(&b)
+    }
+
+    /// How many bytes two keys start with alike, as a number in `within` or its end. `None` if the order
+    /// is not that of some bytes, and so has no digits.
+    fn shared_bytes(&self, _a: Key<'_>, _b: Key<'_>, _within: Range<usize>) -> Option<usize> {
+        None
+    }
+
+    /// The key's [digit](radix::digit) that starts `depth` bytes in.
+    fn digit(&self, _key: Key<'_>, _depth: usize) -> u64 {
+        unreachable!("this order has no digits")
     }
 
     /// As [`compare`](Self::compare), for keys that both have `code` against one base.
@@ -108,7 +120,7 @@ pub(crate) struct Numbers {
 
 impl Numbers {
     #[inline(always)]
-    fn value(&self, key: Key<'_>) -> Option<u64> {
+    pub(super) fn value(&self, key: Key<'_>) -> Option<u64> {
         let bytes = key.bytes();
         let signed = match self.writable {
             Writable::Long => i64::from_be_bytes(bytes.try_into().ok()?),
@@ -157,6 +169,18 @@ impl Coder for Numbers {
         let (a, b) = self.value(a).zip(self.value(b)).expect("the keys were checked");
         let in_high_word = (a ^ b) >> 16 != 0;
         [Self::code(a, in_high_word), Self::code(b, in_high_word)]
+    }
+
+    #[inline(always)]
+    fn shared_bytes(&self, a: Key<'_>, b: Key<'_>, within: Range<usize>) -> Option<usize> {
+        let differences = self.value(a)? ^ self.value(b)?;
+        Some(within.end.min(differences.leading_zeros() as usize / 8))
+    }
+
+    #[inline(always)]
+    fn digit(&self, key: Key<'_>, depth: usize) -> u64 {
+        let value = self.value(key).expect("the key was checked");
+        radix::digit(value.unbounded_shl(8 * depth as u32), size_of::<u64>() - depth)
     }
 }
 

@@ -15,11 +15,12 @@
 mod bytes;
 mod coder;
 mod order;
+pub(crate) mod radix;
 mod standalone;
 mod tree;
 mod vectors;
 
-pub(crate) use bytes::{ByteOrder, IntPrefix, Key, NoPrefix, VIntPrefix, WINDOW_BYTES};
+pub(crate) use bytes::{ByteOrder, HEAD_BYTES, IntPrefix, Key, NoPrefix, VIntPrefix, WINDOW_BYTES};
 pub(crate) use coder::{Coder, Lead, Numbers, Opaque};
 pub use order::Order;
 pub(crate) use order::{Kind, with_coder};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Coder, Key, Lead, Numbers, Vectors};
 use crate::format::{KeyFields, Writable};
 
-type Compare = dyn Fn(&[u8], &[u8]) -> Ordering + Send + Sync;
+pub(crate) type Compare = dyn Fn(&[u8], &[u8]) -> Ordering + Send + Sync;
 
 /// The order in which every input is sorted, and in which keys come out.
 ///
@@ -18,7 +18,8 @@ pub struct Order(pub(crate) Kind, pub(crate) Vectors);
 
 #[derive(Clone)]
 pub(crate) enum Kind {
-    Raw,
+    /// With the order of [tails](Order::with_tails), if keys have any.
+    Raw(Option<Arc<Compare>>),
     Text,
     Bytes,
     Numbers(Numbers),
@@ -33,7 +34,17 @@ impl Order {
 
     /// Unsigned lexicographic order of the whole key, as `[u8]` has.
     pub fn raw() -> Self {
-        Self::new(Kind::Raw)
+        Self::new(Kind::Raw(None))
+    }
+
+    /// Raw order for keys of any length. A key that is longer than [`HEAD_BYTES`](super::HEAD_BYTES) is
+    /// given as that many and then a reference to its *tail*, which is stored elsewhere. `compare` is
+    /// given two such references when the heads are equal.
+    #[cfg(feature = "cli")]
+    pub(crate) fn with_tails(
+        compare: impl Fn(&[u8], &[u8]) -> Ordering + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(Kind::Raw(Some(Arc::new(compare))))
     }
 
     /// The order of Hadoop's own comparator for a key type.
@@ -82,6 +93,30 @@ impl Order {
             .map(|prefix| coder.lead(key.skip(prefix))))
     }
 
+    /// Appends the bytes that stand for `key` in a sort key. Returns false if it is not of this order's type.
+    pub(crate) fn append_sort_key(&self, key: &[u8], out: &mut Vec<u8>) -> bool {
+        let mut append = |bytes: &[u8]| out.extend_from_slice(bytes);
+        match &self.0 {
+            Kind::Raw(_) | Kind::Custom(_) => Some(key).map(append),
+            Kind::Text => Writable::Text.payload(key).map(append),
+            Kind::Bytes => Writable::Bytes.payload(key).map(append),
+            Kind::Numbers(numbers) => {
+                numbers.value(Key::exact(key)).map(|value| append(&value.to_be_bytes()))
+            }
+            Kind::KeyFields(..) => unreachable!("key fields make their own sort keys"),
+        }
+        .is_some()
+    }
+
+    /// The order of sort keys that each start with `prefix_bytes` which sort as they are.
+    pub(crate) fn of_sort_keys(&self, prefix_bytes: usize) -> Self {
+        let Kind::Custom(compare) = self.0.clone() else { return Self::raw() };
+        Self::custom(move |a, b| {
+            let (a, b) = (a.split_at(prefix_bytes), b.split_at(prefix_bytes));
+            a.0.cmp(b.0).then_with(|| compare(a.1, b.1))
+        })
+    }
+
     pub(crate) fn fields(&self) -> Option<&Arc<KeyFields>> {
         if let Kind::KeyFields(fields, _) = &self.0 { Some(fields) } else { None }
     }
@@ -89,7 +124,7 @@ impl Order {
     /// What the keys are, for errors.
     pub(crate) fn key_name(&self) -> String {
         match &self.0 {
-            Kind::Raw | Kind::Custom(_) => "key",
+            Kind::Raw(_) | Kind::Custom(_) => "key",
             Kind::Text | Kind::KeyFields(..) => Writable::Text.class_name(),
             Kind::Bytes => Writable::Bytes.class_name(),
             Kind::Numbers(numbers) => numbers.writable.class_name(),
@@ -112,7 +147,7 @@ impl Order {
 impl fmt::Debug for Order {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Kind::Raw => f.write_str("Order::raw()"),
+            Kind::Raw(_) => f.write_str("Order::raw()"),
             Kind::Custom(_) => f.write_str("Order::custom(..)"),
             Kind::KeyFields(..) => f.write_str("Order::key_fields(..)"),
             Kind::Numbers(Numbers { decreasing: true, .. }) => {
@@ -129,16 +164,16 @@ macro_rules! with_coder {
         use std::marker::PhantomData;
         use $crate::kernel::{ByteOrder, IntPrefix, Kind, NoPrefix, Opaque, VIntPrefix};
         match &$order.0 {
-            Kind::Raw => {
-                let $coder = &ByteOrder::<NoPrefix>(PhantomData, $order.1);
+            Kind::Raw(tails) => {
+                let $coder = &ByteOrder::<NoPrefix>(PhantomData, $order.1, tails.as_deref());
                 $body
             }
             Kind::Text => {
-                let $coder = &ByteOrder::<VIntPrefix>(PhantomData, $order.1);
+                let $coder = &ByteOrder::<VIntPrefix>(PhantomData, $order.1, None);
                 $body
             }
             Kind::Bytes => {
-                let $coder = &ByteOrder::<IntPrefix>(PhantomData, $order.1);
+                let $coder = &ByteOrder::<IntPrefix>(PhantomData, $order.1, None);
                 $body
             }
             Kind::Numbers($coder) => $body,

@@ -27,7 +27,7 @@ pub(crate) struct Budget {
 
 struct State {
     ledger: Ledger,
-    /// The part of all work charges that is spent outside the arena.
+    /// The part of all charges that is spent outside the arena.
     heap_bytes: u64,
     queue: VecDeque<oneshot::Sender<Account>>,
 }
@@ -162,17 +162,11 @@ impl Account {
         }
     }
 
-    /// Charges for a piece of work. Free pages go back to the kernel before its heap grows.
+    /// Charges for a piece of work.
     pub fn try_work(&self, pages: u64, heap_bytes: u64) -> Option<Charge> {
-        let budget = &self.0.budget;
-        let mut charge =
-            self.try_charge(Use::Work, pages * budget.limits.page_bytes + heap_bytes)?;
-        charge.heap_bytes = heap_bytes;
-        let mut state = budget.state.lock();
-        state.heap_bytes += heap_bytes;
-        let arena_bytes = budget.limits.shared_bytes() - state.heap_bytes;
-        drop(state);
-        budget.arena.shrink_to(arena_bytes as usize);
+        let bytes = pages * self.limits().page_bytes + heap_bytes;
+        let mut charge = self.try_charge(Use::Work, bytes)?;
+        charge.spend_on_heap(heap_bytes);
         Some(charge)
     }
 
@@ -236,6 +230,29 @@ impl Charge {
         self.bytes -= bytes;
         self.heap_bytes -= heap_bytes;
         Self { account: self.account.clone(), kind: self.kind, bytes, heap_bytes }
+    }
+
+    /// Adds a charge of the same account and use to this one.
+    pub fn absorb(&mut self, mut other: Self) {
+        assert!(self.kind == other.kind && Arc::ptr_eq(&self.account.0, &other.account.0));
+        self.bytes += std::mem::take(&mut other.bytes);
+        self.heap_bytes += std::mem::take(&mut other.heap_bytes);
+    }
+
+    /// Has `bytes` of this charge pay for heap. Free pages go back to the kernel before the heap grows.
+    pub fn spend_on_heap(&mut self, bytes: u64) {
+        let budget = &self.account.0.budget;
+        self.heap_bytes += bytes;
+        assert!(self.heap_bytes <= self.bytes);
+        let mut state = budget.state.lock();
+        state.heap_bytes += bytes;
+        let arena_bytes = budget.limits.shared_bytes() - state.heap_bytes;
+        drop(state);
+        budget.arena.shrink_to(arena_bytes as usize);
+    }
+
+    pub fn account(&self) -> &Account {
+        &self.account
     }
 
     pub(super) fn take_frame(&self) -> Frame {

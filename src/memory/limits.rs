@@ -79,8 +79,9 @@ impl Limits {
         let shared_bytes = memory_bytes - record_bytes_max * slots.min(2) as u64;
         let slot_bytes = shared_bytes.saturating_sub(outside_bytes) / slots as u64;
         // Past 256 KiB a page gains little for each I/O, and every cursor on scratch holds two.
-        let page_bytes =
-            page_bytes.unwrap_or((slot_bytes / 256).next_power_of_two().clamp(64 * KIB, 256 * KIB));
+        let page_bytes_max = if slot_bytes < 1024 * MIB { 256 * KIB } else { 512 * KIB };
+        let page_bytes = page_bytes
+            .unwrap_or((slot_bytes / 256).next_power_of_two().clamp(64 * KIB, page_bytes_max));
         let transit_pages = (slot_bytes / 16 / page_bytes).clamp(6, 128.max(8 * threads as u64));
 
         // Two runs into one, through a codec's buffers and a combiner's, so that passes always end.

@@ -162,7 +162,7 @@ fn walk<const TAG_BYTES: usize>(
 
 /// The rank, in a run, and the header of the record at the front of `record`.
 #[inline(always)]
-pub(super) fn header<const TAG_BYTES: usize>(record: &[u8]) -> Option<(Option<u32>, Header)> {
+pub(crate) fn header<const TAG_BYTES: usize>(record: &[u8]) -> Option<(Option<u32>, Header)> {
     let (tag, record) = record.split_at_checked(TAG_BYTES)?;
     let header = match *record.first_chunk()? {
         [key, value] if key | value < 0x80 => {

@@ -6,7 +6,8 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use super::record::{RANK_BYTES, Record};
+use super::Rules;
+use super::record::{RANK_BYTES, Record, append_rekeyed_head};
 use crate::error::{Error, Result};
 use crate::format::ifile::{self, Parsed};
 use crate::kernel::Order;
@@ -21,6 +22,8 @@ pub(crate) type Combiner =
 pub struct Emitter<'a> {
     order: &'a Order,
     key: &'a [u8],
+    /// The one that the records have, if they are rekeyed.
+    sort_key: Option<&'a [u8]>,
     rank: u32,
     run: &'a mut Vec<u8>,
     records: u64,
@@ -35,7 +38,12 @@ impl Emitter<'_> {
             self.stray_key.get_or_insert_with(|| self.order.quote(key));
         }
         self.run.extend(self.rank.to_le_bytes());
-        ifile::encode_header(key.len(), value.len(), self.run);
+        match self.sort_key {
+            Some(sort_key) => {
+                append_rekeyed_head(sort_key, [key.len(), value.len()], true, self.run)
+            }
+            None => ifile::encode_header(key.len(), value.len(), self.run),
+        }
         self.run.extend_from_slice(key);
         self.run.extend_from_slice(value);
         self.records += 1;
@@ -44,20 +52,23 @@ impl Emitter<'_> {
 
 /// A combiner's state within one chunk of a run.
 #[derive(Clone)]
-pub(super) struct Combining {
+pub(crate) struct Combining {
     combiner: Combiner,
-    order: Order,
+    rules: Arc<Rules>,
     tally: Arc<Tally>,
     /// Where the last key's records start in the chunk, in case that key goes on.
     last_key_at: usize,
 }
 
 impl Combining {
-    pub fn new(combiner: Combiner, order: Order, tally: Arc<Tally>) -> Self {
-        Self { combiner, order, tally, last_key_at: 0 }
+    /// `None` if the job has no combiner.
+    pub fn new(rules: &Arc<Rules>, tally: &Arc<Tally>) -> Option<Self> {
+        let combiner = rules.combiner.clone()?;
+        Some(Self { combiner, rules: Arc::clone(rules), tally: Arc::clone(tally), last_key_at: 0 })
     }
 
-    /// Appends what the combiner makes of `records` to `chunk`, which is empty or from the last call.
+    /// Appends what the combiner makes of `records`, which are as they are stored, to `chunk`. That is
+    /// empty or from the last call.
     pub fn combine<'a>(
         &mut self,
         records: impl Iterator<Item = Record<'a>>,
@@ -72,10 +83,16 @@ impl Combining {
         records.for_each(|record| all.push(record));
 
         let mut emitted = 0;
-        for group in all.chunk_by(|_, next| !next.starts_group) {
+        let Rules { own_order: order, keying, .. } = &*self.rules;
+        for group in all.chunk_by_mut(|_, next| !next.starts_group) {
             self.last_key_at = chunk.len();
-            let (order, Record { key, map: rank, .. }) = (&self.order, group[0]);
-            let mut out = Emitter { order, key, rank, run: chunk, records: 0, stray_key: None };
+            let sort_key = keying.is_rekeyed().then_some(group[0].key);
+            if sort_key.is_some() {
+                group.iter_mut().for_each(|record| *record = keying.own(*record));
+            }
+            let Record { key, map: rank, .. } = group[0];
+            let mut out =
+                Emitter { order, key, sort_key, rank, run: chunk, records: 0, stray_key: None };
             (self.combiner)(group, &mut out).map_err(Error::Combiner)?;
             if let Some(stray_key) = out.stray_key {
                 return Err(Error::CombinerOrder { key: stray_key, expected: order.quote(key) });
@@ -107,6 +124,7 @@ fn parse_run(mut run: &[u8]) -> impl Iterator<Item = Record<'_>> {
             key,
             value,
             map: u32::from_le_bytes(*rank),
+            partition: 0,
             starts_group: std::mem::take(&mut starts_group),
         })
     })

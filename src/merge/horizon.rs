@@ -32,7 +32,7 @@ pub(super) type Boundary = Range<u64>;
 
 impl Horizon {
     pub fn new(block: &Block, record: Found<'_>, inputs: usize, rules: &Rules) -> Self {
-        let own_key = rules.key_fields.as_ref().map(|_| {
+        let own_key = rules.keying.is_rekeyed().then(|| {
             let (key, _, is_irregular) =
                 split_rekeyed(&block.bytes[record.key_at + record.key.len()..]);
             (key.to_vec(), is_irregular)

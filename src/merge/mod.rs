@@ -32,12 +32,16 @@ mod tasks;
 mod window;
 mod worker;
 
-pub(crate) use combine::Combiner;
+pub(crate) use block::header;
 pub use combine::Emitter;
+pub(crate) use combine::{Combiner, Combining};
 pub(crate) use pipeline::{Opened, Pipeline};
-pub(crate) use record::REPEATS_MAX;
 pub use record::Record;
+pub(crate) use record::{
+    HEADER_BYTES_MAX, Keying, RANK_BYTES, REPEATS_MAX, RUN_END, append_rekeyed_head,
+};
 pub(crate) use rules::{Grouping, Rules};
+pub(crate) use run::append_to_run;
 pub(crate) use segment::{Layout, Segment};
 pub(crate) use tasks::Merger;
 pub(crate) use worker::{Batch, Chunks, Collect, LongRecord, Part, Records, Worker};

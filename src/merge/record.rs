@@ -1,5 +1,6 @@
 //! A record, as callers see it and as the merge refers to it.
 
+use crate::format::ifile;
 use crate::kernel::{Code, Key, starts_key};
 
 /// A key and a value, lent until the next call on whatever gave them.
@@ -13,20 +14,73 @@ pub struct Record<'a> {
     /// Its value.
     pub value: &'a [u8],
     /// The number of the map that it came from. A combiner's output has that of its first input.
+    /// In a sort it has no meaning.
     pub map: u32,
+    /// In a [partitioned sort](crate::Node::sort_partitioned), its partition. Otherwise zero.
+    pub partition: u32,
     /// Whether it is the first record of its group.
     pub starts_group: bool,
 }
 
 /// In a run, each record and the end marker start with a map's number, little-endian.
-pub(super) const RANK_BYTES: usize = 4;
+pub(crate) const RANK_BYTES: usize = 4;
 
 /// A rank and two over-long VInts.
-pub(super) const HEADER_BYTES_MAX: usize = RANK_BYTES + 18;
+pub(crate) const HEADER_BYTES_MAX: usize = RANK_BYTES + 18;
 
 /// A [rekeyed](super::rekey) record's value starts with this many bytes, little-endian: twice the
 /// length of its own key, plus one if that key is irregular.
 pub(super) const OWN_KEY_HEADER_BYTES: usize = 4;
+
+/// In a partitioned sort, each sort key starts with the partition, big-endian.
+pub(super) const PARTITION_BYTES: usize = 4;
+
+/// What the keys in a merge's blocks are.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Keying {
+    /// The records' own.
+    Own,
+    /// Sort keys, in [rekeyed](super::rekey) records.
+    Rekeyed,
+    /// The same, each behind its record's partition.
+    Partitioned,
+}
+
+impl Keying {
+    #[inline(always)]
+    pub fn is_rekeyed(self) -> bool {
+        self != Self::Own
+    }
+
+    /// A record as its caller gave it, from the record as it is stored.
+    #[inline(always)]
+    pub fn own(self, mut record: Record<'_>) -> Record<'_> {
+        if self.is_rekeyed() {
+            if self == Self::Partitioned {
+                let partition = record.key.first_chunk().expect("the sort key has a partition");
+                record.partition = u32::from_be_bytes(*partition);
+            }
+            (record.key, record.value, _) = split_rekeyed(record.value);
+        }
+        record
+    }
+}
+
+/// Appends what comes before the own key in a rekeyed record.
+#[inline]
+pub(crate) fn append_rekeyed_head(
+    sort_key: &[u8],
+    [key_bytes, value_bytes]: [usize; 2],
+    is_regular: bool,
+    out: &mut Vec<u8>,
+) {
+    ifile::encode_header(sort_key.len(), OWN_KEY_HEADER_BYTES + key_bytes + value_bytes, out);
+    out.extend_from_slice(sort_key);
+    out.extend_from_slice(&(2 * key_bytes as u32 + u32::from(!is_regular)).to_le_bytes());
+}
+
+/// What ends a run.
+pub(crate) const RUN_END: [u8; RANK_BYTES + 2] = [0, 0, 0, 0, ifile::END[0], ifile::END[1]];
 
 /// Splits a rekeyed record's value into its own key, its own value, and whether that key is irregular.
 #[inline(always)]
@@ -110,6 +164,7 @@ impl Entry {
             key: &before[self.key_at()..],
             value,
             map: self.rank,
+            partition: 0,
             starts_group: starts_key(self.code),
         }
     }

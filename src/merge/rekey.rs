@@ -16,7 +16,7 @@ use bytes::{Buf, Bytes};
 
 use super::Rules;
 use super::block::{Block, Found};
-use super::record::{HEADER_BYTES_MAX, OWN_KEY_HEADER_BYTES};
+use super::record::{HEADER_BYTES_MAX, OWN_KEY_HEADER_BYTES, append_rekeyed_head};
 use super::rules::Reading;
 use super::split::{Load, Splitter};
 use crate::error::{Error, Result};
@@ -171,14 +171,8 @@ impl Rekeyer {
 
                 let is_regular = self.keys.accept(found.key)?;
                 self.has_irregular_keys |= !is_regular;
-                let own_bytes = found.end - found.key_at + block.value_bytes_left;
-                ifile::encode_header(
-                    self.keys.sort_key.len(),
-                    OWN_KEY_HEADER_BYTES + own_bytes,
-                    out,
-                );
-                out.extend_from_slice(&self.keys.sort_key);
-                out.extend((2 * found.key.len() as u32 + u32::from(!is_regular)).to_le_bytes());
+                let lengths = [found.key.len(), found.end - value_at + block.value_bytes_left];
+                append_rekeyed_head(&self.keys.sort_key, lengths, is_regular, out);
                 self.offset = found.end;
                 if is_whole {
                     out.extend_from_slice(&block.bytes[found.key_at..found.end]);

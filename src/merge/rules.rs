@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Combiner;
-use super::record::{Entry, HEADER_BYTES_MAX, OWN_KEY_HEADER_BYTES};
+use super::record::{Entry, HEADER_BYTES_MAX, Keying, OWN_KEY_HEADER_BYTES, PARTITION_BYTES};
 use super::scan::Scanned;
 use crate::format::{Codec, KeyFields};
 use crate::kernel::Order;
@@ -20,8 +20,10 @@ const SLAB_INPUT_BYTES: u64 = size_of::<Scanned>() as u64 + 256;
 pub(crate) type Grouping = Arc<dyn Fn(&[u8], &[u8]) -> bool + Send + Sync>;
 
 pub(crate) struct Rules {
-    /// The order of the keys in blocks. Under `key_fields` those are sort keys, in raw order.
+    /// The order of the keys in blocks, and of the records' own keys. They differ if records are rekeyed.
     pub order: Order,
+    pub own_order: Order,
+    pub keying: Keying,
     /// If this is set, map outputs are [rekeyed](super::rekey) as they are read.
     pub key_fields: Option<Arc<KeyFields>>,
     pub grouping: Option<Grouping>,
@@ -52,6 +54,8 @@ impl Rules {
         let key_fields = order.fields().cloned();
         Self {
             order: if key_fields.is_some() { Order::raw() } else { order.clone() },
+            own_order: order.clone(),
+            keying: if key_fields.is_some() { Keying::Rekeyed } else { Keying::Own },
             key_fields,
             grouping: None,
             combiner: None,
@@ -61,10 +65,21 @@ impl Rules {
         }
     }
 
+    /// The rules of a sort in which a partition comes before the key.
+    pub fn partitioned(self) -> Self {
+        let order = self.own_order.of_sort_keys(PARTITION_BYTES);
+        Self { order, keying: Keying::Partitioned, ..self }
+    }
+
+    /// The longest record in a run. The merge holds its start, and the reserve for long records the rest.
+    pub fn run_record_bytes_max(&self) -> u64 {
+        self.limits.record_bytes_max + (self.stitch_bytes() - HEADER_BYTES_MAX) as u64
+    }
+
     /// The longest key in a block. A sort key has a few bytes for each field that its key has not.
-    pub(super) fn sort_key_bytes_max(&self) -> usize {
+    pub fn sort_key_bytes_max(&self) -> usize {
         let key_bytes = self.limits.key_bytes_max as usize;
-        if self.key_fields.is_some() { key_bytes * 3 / 2 } else { key_bytes }
+        if self.keying.is_rekeyed() { key_bytes * 3 / 2 } else { key_bytes }
     }
 
     /// The most that is copied to make a record whole that straddles two pages. It always covers the key.
@@ -72,7 +87,7 @@ impl Rules {
         let own_key_bytes = OWN_KEY_HEADER_BYTES + self.limits.key_bytes_max as usize;
         HEADER_BYTES_MAX
             + self.sort_key_bytes_max()
-            + if self.key_fields.is_some() { own_key_bytes } else { 0 }
+            + if self.keying.is_rekeyed() { own_key_bytes } else { 0 }
     }
 
     /// A stitched record up to this size is an ordinary allocation. Larger ones use the window's buffers.
@@ -92,7 +107,7 @@ impl Rules {
     }
 
     /// Enough entries to make what is done for each batch vanish, and few enough for the first cache.
-    pub(super) fn batch_len(&self) -> usize {
+    pub fn batch_len(&self) -> usize {
         (self.limits.page_bytes as usize / 128).min(384)
     }
 

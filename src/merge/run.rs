@@ -7,12 +7,11 @@ use std::future::poll_fn;
 
 use super::combine::Combining;
 use super::pipeline::Opened;
-use super::record::{Entry, RANK_BYTES};
+use super::record::{Entry, RANK_BYTES, RUN_END};
 use super::worker::{Chunks, Part, Records, Worker};
 use crate::error::{Error, Result};
-use crate::format::ifile;
 use crate::io::Spool;
-use crate::memory::{Buffer, Page};
+use crate::memory::Buffer;
 use crate::report::{Meter, Wait};
 
 /// A record is copied with this many bytes, if it is no longer. The next record covers the excess.
@@ -30,7 +29,7 @@ pub(super) async fn write_run(
         tracing::trace!(reason = "a run is compressed");
     }
     let encoder = RunEncoder { chunks: merge.chunks(), open: None, combining, compresses };
-    let mut out = RunWriter { encoder: encoder.clone(), spool, page: None, lengths: [0; 2] };
+    let mut out = RunWriter { encoder: encoder.clone(), spool, lengths: [0; 2] };
     let mut pipeline = merge.start(encoder);
     while let Some(part) = meter.wait(Wait::Input, poll_fn(|cx| pipeline.poll_next(cx))).await? {
         match part {
@@ -53,8 +52,7 @@ pub(super) async fn write_run(
             }
         }
     }
-    out.write(&[&[0; RANK_BYTES][..], &ifile::END].concat()).await?;
-    out.flush()?;
+    out.write(&RUN_END).await?;
     Ok(out.lengths)
 }
 
@@ -122,7 +120,8 @@ impl Worker for RunEncoder {
         };
         let taken = records.entries.iter().take_while(fits).count();
         if taken > 0 {
-            combining.combine((0..taken).map(|index| records.first(index).0), chunk)?;
+            let stored = |entry: &Entry| entry.record(records.block_of(entry));
+            combining.combine(records.entries[..taken].iter().map(stored), chunk)?;
         }
         Ok(taken)
     }
@@ -144,27 +143,38 @@ fn copy_records(records: Records<'_>, chunk: &mut Vec<u8>, len_max: usize) -> us
     for (index, entry) in records.entries.iter().enumerate() {
         let (from, bytes) =
             (&records.block_of(entry)[entry.start()..], entry.end as usize - entry.start());
-        let len = chunk.len() + RANK_BYTES + bytes;
-        if len > len_max {
+        if chunk.len() + RANK_BYTES + bytes > len_max {
             return index;
         }
-        chunk.extend_from_slice(&entry.rank.to_le_bytes());
-        // A copy of a fixed size needs no call and hardly a branch.
-        match from.first_chunk::<COPY_BYTES>().filter(|_| chunk.len() + COPY_BYTES <= len_max) {
-            Some(from) if bytes <= 32 => chunk.extend_from_slice(&from[..32]),
-            Some(from) if bytes <= COPY_BYTES => chunk.extend_from_slice(from),
-            _ => chunk.extend_from_slice(&from[..bytes]),
-        }
-        chunk.truncate(len);
+        append_to_run(entry.rank, from, bytes, chunk, len_max);
     }
     records.len()
 }
 
-/// Packs chunks into full pages, so that a run is a few long pieces on scratch.
+/// Appends the record that is the first `bytes` of `from`. `run` has room for `len_max` bytes.
+#[inline(always)]
+pub(crate) fn append_to_run(
+    rank: u32,
+    from: &[u8],
+    bytes: usize,
+    run: &mut Vec<u8>,
+    len_max: usize,
+) {
+    run.extend_from_slice(&rank.to_le_bytes());
+    let len = run.len() + bytes;
+    // A copy of a fixed size needs no call and hardly a branch.
+    match from.first_chunk::<COPY_BYTES>().filter(|_| run.len() + COPY_BYTES <= len_max) {
+        Some(from) if bytes <= 32 => run.extend_from_slice(&from[..32]),
+        Some(from) if bytes <= COPY_BYTES => run.extend_from_slice(from),
+        _ => run.extend_from_slice(&from[..bytes]),
+    }
+    run.truncate(len);
+}
+
+/// Compresses what no slab has, and counts the run's bytes.
 struct RunWriter<'a> {
     encoder: RunEncoder,
     spool: &'a mut Spool,
-    page: Option<Page>,
     /// Without compression, and as stored.
     lengths: [u64; 2],
 }
@@ -189,21 +199,8 @@ impl RunWriter<'_> {
         self.store(&chunk.bytes, chunk.plain_bytes).await
     }
 
-    async fn store(&mut self, mut bytes: &[u8], plain_bytes: usize) -> Result<()> {
+    async fn store(&mut self, bytes: &[u8], plain_bytes: usize) -> Result<()> {
         self.lengths = [self.lengths[0] + plain_bytes as u64, self.lengths[1] + bytes.len() as u64];
-        loop {
-            if let Some(page) = &mut self.page {
-                page.fill_from(&mut bytes);
-            }
-            if bytes.is_empty() {
-                return Ok(());
-            }
-            self.flush()?;
-            self.page = Some(self.spool.page().await?);
-        }
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        self.page.take().map_or(Ok(()), |page| self.spool.put(page, None))
+        self.spool.write(bytes).await
     }
 }

@@ -46,8 +46,14 @@ impl Segment {
         }
     }
 
+    /// The length of what is pulled from a reader is only a guess.
+    pub(super) fn raw_bytes_max(&self) -> u64 {
+        if let Some(Piece::Pulled(_)) = self.pieces.front() { u64::MAX } else { self.raw_bytes }
+    }
+
     pub fn shape(&self, rules: &Rules) -> Shape {
-        let mut shape = rules.shape(self.reading(rules), self.raw_bytes);
+        let mut shape = rules.shape(self.reading(rules), self.raw_bytes_max());
+        shape.raw_bytes = self.raw_bytes;
         if let Layout::Compressed { state_bytes, .. } = self.layout {
             shape.own.heap_bytes += state_bytes as u64;
         }
@@ -55,10 +61,14 @@ impl Segment {
             match piece {
                 Piece::Page(bytes) => shape.resident_bytes += bytes.len() as u64,
                 Piece::Stream(stream) => shape.socket_bytes += stream.socket_bytes,
+                Piece::Pulled(pulled) => {
+                    shape.own.heap_bytes += pulled.state_bytes;
+                    shape.is_costly = true;
+                }
                 _ => {}
             }
         }
-        shape.is_costly = shape.socket_bytes > 0
+        shape.is_costly |= shape.socket_bytes > 0
             || matches!(self.layout, Layout::Compressed { .. })
             || self.reading(rules).is_rekeyed;
         if self.pieces.len() == 1 && !shape.on_disk && !shape.is_costly {

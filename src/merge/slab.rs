@@ -6,7 +6,7 @@ use super::Rules;
 use super::cursors::{Extent, SlabMerge};
 use super::cut::{Slab, Slice};
 use super::horizon::{Boundary, Horizon, Search, find_disorder};
-use super::record::{Entry, split_rekeyed};
+use super::record::{Entry, Keying, PARTITION_BYTES, split_rekeyed};
 use super::scan::Scanner;
 use super::window::Window;
 use super::worker::{Batch, LongRecord, Part, Records, Worker};
@@ -58,16 +58,16 @@ async fn merge<W: Worker>(
     out: &Sender<Message<W>>,
 ) -> Result<Option<LongRecord>, W::Error> {
     let (rules, blocks) = (&*shared.rules, &slab.blocks);
-    let is_rekeyed = rules.key_fields.is_some();
+    let keying = rules.keying;
     // A grouping is asked about every two neighbours, even equal ones.
     let needs_groups = shared.tally.is_some() || rules.combiner.is_some();
     // A run does not remember whether its keys are regular.
-    let may_be_irregular = is_rekeyed
+    let may_be_irregular = rules.key_fields.is_some()
         && (blocks.iter().any(|block| block.has_irregular_keys || block.map.is_none())
             || slab.after.as_ref().is_some_and(|after| matches!(after.own_key, Some((_, true)))));
     let compares_neighbours = needs_groups && (may_be_irregular || rules.grouping.is_some());
     let repeats_max = if compares_neighbours { 0 } else { worker.repeats_max() };
-    let scanner = Scanner { repeats_max, is_rekeyed };
+    let scanner = Scanner { repeats_max, is_rekeyed: keying.is_rekeyed() };
     let mut merge = SlabMerge::new(blocks, &extents(slab, rules)?, scanner, &rules.order)?;
     let send = |part| shared.meter.wait(Wait::Output, out.send(Ok(Some(part))));
 
@@ -87,7 +87,7 @@ async fn merge<W: Worker>(
         }
         last = Some(batch[len - 1]);
         if shared.tally.is_some() {
-            let more = Records { entries: &batch[..len], blocks, is_rekeyed }.totals();
+            let more = Records { entries: &batch[..len], blocks, keying }.totals();
             totals = [0, 1, 2].map(|index| totals[index] + more[index]);
         }
         // The long record is the slab's last, unless another input is about to be found unsorted.
@@ -95,11 +95,11 @@ async fn merge<W: Worker>(
             && let Some(index) =
                 batch[..len].iter().position(|entry| entry.block as usize == *block)
         {
-            let records = Records { entries: &batch[index..len], blocks, is_rekeyed };
+            let records = Records { entries: &batch[index..len], blocks, keying };
             (long_record, len) = (Some(LongRecord::new(records, Arc::clone(inlet))), index);
         }
 
-        let mut records = Records { entries: &batch[..len], blocks, is_rekeyed };
+        let mut records = Records { entries: &batch[..len], blocks, keying };
         while records.len() > 0 {
             let taken = worker.take(records)?;
             records = records.skip(taken);
@@ -178,24 +178,33 @@ fn follow(horizon: &Horizon, first: &mut Entry, slab: &Slab, rules: &Rules) -> R
 /// Overrules the tree on where groups start. As in Hadoop's new API, each key is compared with the one
 /// just before it, which for the first of `entries` is `last` or the horizon.
 fn mark_groups(entries: &mut [Entry], last: Option<Entry>, slab: &Slab, shared: &Shared) {
-    let Rules { grouping, key_fields, .. } = &*shared.rules;
-    // A record's own key, and whether it is irregular.
+    let Rules { grouping, key_fields, keying, .. } = &*shared.rules;
+    let partition_bytes = if *keying == Keying::Partitioned { PARTITION_BYTES } else { 0 };
+    // A record's partition, its own key, and whether that is irregular.
     let own_key = |entry: &Entry| {
         let record = entry.record(&slab.blocks[entry.block as usize].bytes);
-        let rekeyed = key_fields.as_ref().map(|_| split_rekeyed(record.value));
-        rekeyed.map_or((record.key, false), |(key, _, is_irregular)| (key, is_irregular))
+        let (key, _, is_irregular) = if keying.is_rekeyed() {
+            split_rekeyed(record.value)
+        } else {
+            (record.key, record.value, false)
+        };
+        (&record.key[..partition_bytes], key, is_irregular)
     };
-    let horizon = slab.after.as_deref().map(|horizon| match &horizon.own_key {
-        Some((key, is_irregular)) => (&key[..], *is_irregular),
-        None => (&horizon.key[..], false),
+    let horizon = slab.after.as_deref().map(|horizon| {
+        let (key, is_irregular) = horizon
+            .own_key
+            .as_ref()
+            .map_or((&horizon.key, false), |(key, is_irregular)| (key, *is_irregular));
+        (&horizon.key[..partition_bytes], &key[..], is_irregular)
     });
     let mut previous = last.as_ref().map(own_key).or(horizon);
     for entry in entries {
-        let (key, is_irregular) = own_key(entry);
-        let Some((previous, was_irregular)) = previous.replace((key, is_irregular)) else {
+        let current @ (partition, key, is_irregular) = own_key(entry);
+        let Some((previous_partition, previous, was_irregular)) = previous.replace(current) else {
             continue;
         };
         let starts_group = match (grouping, key_fields) {
+            _ if partition_bytes > 0 && partition != previous_partition => true,
             (Some(same_group), _) if shared.tally.is_some() => !same_group(previous, key),
             // A combiner must join neither different keys nor different groups.
             (Some(same_group), _) => starts_key(entry.code) || !same_group(previous, key),

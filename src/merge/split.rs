@@ -192,9 +192,12 @@ impl Splitter {
     fn check_sizes(&self, map: u32, header: Header) -> Result<()> {
         let limits = &self.rules.limits;
         let size_bytes = (header.key_bytes + header.value_bytes) as u64;
-        // A rekeyed record was checked before it was given its sort key.
-        let is_checked = self.map.is_none() && self.rules.key_fields.is_some();
-        if size_bytes > limits.record_bytes_max && !is_checked {
+        // A run's records have been checked, and may have gained a sort key since.
+        let limit_bytes = match self.map {
+            Some(_) => limits.record_bytes_max,
+            None => self.rules.run_record_bytes_max(),
+        };
+        if size_bytes > limit_bytes {
             return Err(Error::RecordTooLarge {
                 map,
                 size_bytes,

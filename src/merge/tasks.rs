@@ -65,9 +65,7 @@ impl Merger {
 
         let span = tracing::info_span!("merge", kind = ?plan.kind, reason = plan.reason, inputs = segments.len(), bytes = input_bytes);
         let mut spool = spool(input_bytes);
-        let combining = self.rules.combiner.clone().map(|combiner| {
-            Combining::new(combiner, self.rules.order.clone(), Arc::clone(&self.tally))
-        });
+        let combining = Combining::new(&self.rules, &self.tally);
         let merge = async {
             let merge = self.open(segments, plan.width, charge, stage, None, Span::current())?;
             let lengths = write_run(merge, combining, plan.compresses, &mut spool, meter).await?;
@@ -127,6 +125,7 @@ impl Merger {
         };
         for (segment, inlet) in segments.into_iter().zip(inlets) {
             let (reading, map) = (segment.reading(rules), segment.layout.map());
+            let raw_bytes_max = segment.raw_bytes_max();
             let is_spilled = segment.pieces.iter().any(Piece::is_spilled);
             let reader =
                 Reader::new(segment.pieces, pool.clone(), 1 + width.read_ahead_pages as usize);
@@ -135,9 +134,9 @@ impl Merger {
             let plain =
                 Plain::new(reader, segment.layout, rules, window, Arc::clone(signal), meter)?;
             let rekeyer = map.zip(rules.key_fields.clone()).map(|(map, fields)| {
-                Box::new(Rekeyer::new(map, fields, reading, segment.raw_bytes, Arc::clone(rules)))
+                Box::new(Rekeyer::new(map, fields, reading, raw_bytes_max, Arc::clone(rules)))
             });
-            let splitter = Splitter::new(plain, map, reading, segment.raw_bytes, Arc::clone(rules));
+            let splitter = Splitter::new(plain, map, reading, raw_bytes_max, Arc::clone(rules));
             let tally = Arc::clone(&self.tally);
             executor
                 .spawn(signal, Source { splitter, rekeyer, claim, inlet, is_spilled, tally }.run());
@@ -182,17 +181,9 @@ async fn evict(mut segment: Segment, bytes: u64, mut spool: Spool) -> Result<Seg
     }
 
     // Pages may be shared with other segments, so what leaves is copied, not moved.
-    let mut page = spool.page().await?;
     for piece in leaving {
-        let mut rest = &piece[..];
-        page.fill_from(&mut rest);
-        while !rest.is_empty() {
-            spool.put(page, None)?;
-            page = spool.page().await?;
-            page.fill_from(&mut rest);
-        }
+        spool.write(&piece).await?;
     }
-    spool.put(page, None)?;
     segment.pieces.extend(spool.finish().await?);
     segment.pieces.extend(on_disk);
     Ok(segment)

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::block::Block;
 use super::inlet::Inlet;
-use super::record::{Entry, OWN_KEY_HEADER_BYTES, REPEATS_MAX, Record, split_rekeyed};
+use super::record::{Entry, Keying, OWN_KEY_HEADER_BYTES, REPEATS_MAX, Record};
 use crate::error::Error;
 use crate::kernel::{prefetch, starts_key};
 use crate::memory::{Buffer, Buffers};
@@ -65,7 +65,7 @@ impl<T> Clone for Chunks<T> {
 pub(crate) struct Records<'a> {
     pub(super) entries: &'a [Entry],
     pub(super) blocks: &'a Arc<[Arc<Block>]>,
-    pub(super) is_rekeyed: bool,
+    pub(super) keying: Keying,
 }
 
 impl<'a> Records<'a> {
@@ -87,11 +87,7 @@ impl<'a> Records<'a> {
 
     #[inline(always)]
     pub(super) fn record_of(&self, entry: &Entry, block: &'a [u8]) -> Record<'a> {
-        let mut record = entry.record(block);
-        if self.is_rekeyed {
-            (record.key, record.value, _) = split_rekeyed(record.value);
-        }
-        record
+        self.keying.own(entry.record(block))
     }
 
     /// The first record of the entry at `index`, and how many records that entry stands for. They
@@ -149,7 +145,7 @@ impl<'a> Records<'a> {
     pub(super) fn totals(&self) -> [u64; 3] {
         self.entries.iter().fold([0; 3], |[records, groups, bytes], entry| {
             let count = 1 + u64::from(entry.repeats);
-            let start = match self.is_rekeyed {
+            let start = match self.keying.is_rekeyed() {
                 true => entry.value_at as usize + OWN_KEY_HEADER_BYTES,
                 false => entry.key_at(),
             };
@@ -167,7 +163,7 @@ impl<'a> Records<'a> {
 pub(crate) struct Batch {
     entries: Buffer<Entry>,
     blocks: Arc<[Arc<Block>]>,
-    is_rekeyed: bool,
+    keying: Keying,
 }
 
 impl Batch {
@@ -175,12 +171,12 @@ impl Batch {
     pub(super) fn of_first(records: Records<'_>) -> Self {
         let mut entries = Buffers::new(1).take(1);
         entries.push(records.entries[0]);
-        Self { entries, blocks: Arc::clone(records.blocks), is_rekeyed: records.is_rekeyed }
+        Self { entries, blocks: Arc::clone(records.blocks), keying: records.keying }
     }
 
     #[inline(always)]
     pub fn records(&self) -> Records<'_> {
-        Records { entries: &self.entries, blocks: &self.blocks, is_rekeyed: self.is_rekeyed }
+        Records { entries: &self.entries, blocks: &self.blocks, keying: self.keying }
     }
 
     /// Puts the first repeat of the entry at `index` in that entry's place.
@@ -220,7 +216,7 @@ impl Worker for Collect {
         let Batch { entries, .. } = self.open.get_or_insert_with(|| Batch {
             entries: self.chunks.take(),
             blocks: Arc::clone(records.blocks),
-            is_rekeyed: records.is_rekeyed,
+            keying: records.keying,
         });
         let taken = records.len().min(self.chunks.len - entries.len());
         entries.extend_from_slice(&records.entries[..taken]);
@@ -240,7 +236,7 @@ pub(crate) struct LongRecord {
     pub value_bytes_left: usize,
     pub(super) entry: Entry,
     inlet: Arc<Inlet>,
-    is_rekeyed: bool,
+    keying: Keying,
 }
 
 /// A piece of a long record's value.
@@ -258,7 +254,7 @@ impl LongRecord {
         let entry = records.entries[0];
         let Block { bytes, value_bytes_left, .. } = &*records.blocks[entry.block as usize];
         let (head, value_bytes_left) = (bytes.to_vec(), *value_bytes_left);
-        Self { head, value_bytes_left, entry, inlet, is_rekeyed: records.is_rekeyed }
+        Self { head, value_bytes_left, entry, inlet, keying: records.keying }
     }
 
     pub(super) fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Piece>> {
@@ -274,6 +270,6 @@ impl LongRecord {
     pub fn finish(self, whole: Bytes) -> Batch {
         let entry = Entry { end: whole.len() as u32, block: 0, ..self.entry };
         let blocks = [Arc::new(Block::of_record(whole, None, 0))].into();
-        Batch::of_first(Records { entries: &[entry], blocks: &blocks, is_rekeyed: self.is_rekeyed })
+        Batch::of_first(Records { entries: &[entry], blocks: &blocks, keying: self.keying })
     }
 }

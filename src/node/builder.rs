@@ -137,7 +137,7 @@ impl NodeBuilder {
     }
 
     /// The unit of buffering and of scratch I/O: a power of two from 4 KiB to 16 MiB. By default
-    /// it is 64 to 256 KiB, growing with the memory.
+    /// it is 64 to 512 KiB, growing with the memory.
     pub fn page_bytes(mut self, bytes: u64) -> Self {
         self.page_bytes = Some(bytes);
         self
@@ -192,7 +192,10 @@ impl NodeBuilder {
     /// Whether such a node would start, and take a reduce of `job`, as far as its memory decides.
     #[cfg(feature = "cli")]
     pub(crate) fn has_room_for(&self, job: &super::Job) -> bool {
-        self.limits().and_then(|limits| super::engine::checked_rules(job, 1, limits)).is_ok()
+        use super::engine::{checked_policy, rules};
+        self.limits()
+            .and_then(|limits| checked_policy(&rules(job, limits), 1, job.merge_factor))
+            .is_ok()
     }
 
     fn limits(&self) -> Result<Limits> {

@@ -35,6 +35,8 @@ pub(super) struct Queued {
     pub admission: oneshot::Receiver<Account>,
     pub rules: Arc<Rules>,
     pub policy: Policy,
+    /// Where the number of maps will be told, if the policy has only its limit.
+    pub count: Option<Arc<OnceCell<u32>>>,
     pub gate: Arc<Gate>,
     pub intake: Arc<OnceCell<Weak<Intake>>>,
     pub scratch: Arc<Scratch>,
@@ -54,7 +56,8 @@ impl Queued {
     }
 
     async fn admit(self, arrivals: &Receiver<Arrival>) -> Result<FinalMerge> {
-        let Self { admission, rules, policy, gate, scratch, stages, signal, tally, .. } = self;
+        let Self { admission, rules, policy, count, gate, scratch, stages, signal, tally, .. } =
+            self;
         let account = admission.await.map_err(|_| Error::Cancelled)?;
         let transit = PagePool::new(
             account
@@ -81,10 +84,14 @@ impl Queued {
         merger.tally.update(|progress| progress.phase = Phase::Fetching);
 
         let mut driver = Driver {
-            planner: Planner::new(policy),
+            planner: if count.is_some() {
+                Planner::uncounted(policy)
+            } else {
+                Planner::new(policy)
+            },
             segments: HashMap::new(),
-            is_done: vec![false; policy.maps as usize],
-            maps_left: policy.maps,
+            is_done: vec![false; if count.is_some() { 0 } else { policy.maps as usize }],
+            count,
             intake: Some(intake),
             gate: Some(gate),
             arrivals,
@@ -104,7 +111,8 @@ struct Driver<'a> {
     planner: Planner,
     segments: HashMap<SegmentId, Segment>,
     is_done: Vec<bool>,
-    maps_left: u32,
+    /// `None` once the number of maps is known.
+    count: Option<Arc<OnceCell<u32>>>,
     intake: Option<Arc<Intake>>,
     /// `None` once a server has turned out to be full.
     gate: Option<Arc<Gate>>,
@@ -116,6 +124,7 @@ struct Driver<'a> {
 
 enum Event {
     Arrived(Arrival),
+    Counted(u32),
     NoMoreSources,
     Finished(Finished),
     BudgetChanged,
@@ -128,7 +137,7 @@ impl Driver<'_> {
         let account = self.merger.account.clone();
         let mut is_short = false;
         for turn in (0..64).cycle() {
-            if self.maps_left == 0 && self.intake.take().is_some() {
+            if self.planner.has_every_map() && self.intake.take().is_some() {
                 self.arrivals.close();
                 self.merger.tally.update(|progress| progress.phase = Phase::Merging);
             }
@@ -153,7 +162,7 @@ impl Driver<'_> {
                     }
                 }
                 Step::TooLarge { segment, size_bytes } => {
-                    let map = self.segments[&segment].layout.map().expect("runs fit the floor");
+                    let map = self.segments[&segment].layout.map().unwrap_or_default();
                     return Err(Error::CodecTooLarge {
                         map,
                         size_bytes,
@@ -183,7 +192,7 @@ impl Driver<'_> {
         let finished =
             async { Event::Finished(self.finished.1.recv().await.expect("we hold a sender")) };
         let arrived = async {
-            if self.maps_left == 0 || self.planner.is_behind() {
+            if self.planner.has_every_map() || self.planner.is_behind() {
                 return pending().await;
             }
             self.arrivals.recv().await.map_or(Event::NoMoreSources, Event::Arrived)
@@ -197,7 +206,11 @@ impl Driver<'_> {
             gate.server_is_full().await;
             Event::ServerIsFull
         };
-        server_is_full.or(finished).or(arrived).or(budget_changed).await
+        let counted = async {
+            let Some(count) = &self.count else { return pending().await };
+            Event::Counted(*count.wait().await)
+        };
+        server_is_full.or(counted).or(finished).or(arrived).or(budget_changed).await
     }
 
     fn handle(&mut self, event: Event) -> Result<()> {
@@ -207,10 +220,22 @@ impl Driver<'_> {
                 let id = self.planner.handle_finish(&plan, segment.shape(&self.merger.rules));
                 self.segments.insert(id, segment);
             }
-            Event::NoMoreSources => {
-                let map = self.is_done.iter().position(|done| !done).expect("a map is left") as u32;
-                return Err(Error::MissingMap { map, missing: self.maps_left });
+            Event::Counted(maps) => {
+                self.count = None;
+                self.is_done.resize(maps as usize, false);
+                self.planner.handle_count(maps);
+                self.merger.tally.update(|progress| progress.maps = maps);
             }
+            Event::NoMoreSources => match self.count.as_ref().map(|count| count.get()) {
+                // The count has only just come, and is the next event.
+                Some(Some(_)) => {}
+                Some(None) => return Err(Error::Uncounted),
+                None => {
+                    let mut missing = (0..).zip(&self.is_done).filter(|(_, done)| !**done);
+                    let (map, _) = missing.next().expect("a map is left");
+                    return Err(Error::MissingMap { map, missing: 1 + missing.count() as u32 });
+                }
+            },
             Event::ServerIsFull => {
                 self.gate = None;
                 self.planner.handle_full_server();
@@ -221,10 +246,10 @@ impl Driver<'_> {
     }
 
     fn accept(&mut self, Arrival { map, segment, sizes, route }: Arrival) {
+        self.is_done.resize(self.is_done.len().max(map as usize + 1), false);
         if std::mem::replace(&mut self.is_done[map as usize], true) {
             return;
         }
-        self.maps_left -= 1;
         let id = self
             .planner
             .handle_map(segment.as_ref().map(|segment| segment.shape(&self.merger.rules)));
@@ -234,6 +259,7 @@ impl Driver<'_> {
         self.merger.tally.update(|progress| {
             route.into_iter().for_each(|route| progress.routes.count(route, stored_bytes));
             progress.maps_done += 1;
+            progress.maps = progress.maps.max(progress.maps_done);
             progress.maps_skipped += u32::from(sizes.is_none());
             progress.stored_bytes += stored_bytes;
             progress.raw_bytes += raw_bytes;

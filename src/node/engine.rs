@@ -4,18 +4,18 @@
 
 use std::sync::{Arc, Weak, mpsc};
 
-use async_lock::Semaphore;
+use async_lock::{OnceCell, Semaphore};
 use futures_channel::oneshot;
 use parking_lot::Mutex;
 
 use super::driver::{Queued, Stages};
 use super::inputs::Sources;
 use super::janitor::Janitor;
-use super::{Inputs, Job};
+use super::{Inputs, Job, Sorter};
 use crate::error::{Error, Result};
 #[cfg(feature = "net")]
 use crate::fetch::shuffle::{FetchThreads, Fetcher, Session};
-use crate::fetch::{Feed, Gate};
+use crate::fetch::{Feed, Gate, MAPS_MAX};
 use crate::format::{Codec, Decoder};
 use crate::io::{Disk, Scratch};
 use crate::memory::{Budget, Limits};
@@ -25,9 +25,8 @@ use crate::reduce::groups::Groups;
 #[cfg(feature = "net")]
 use crate::report::Meter;
 use crate::report::{Metrics, StageName, Tally};
+use crate::sort::Staging;
 use crate::task::{RunQueue, Signal, Stage, queue};
-
-const MAPS_MAX: u32 = 1 << 24;
 
 /// The segments that can be on their way from the fetchers to the planner.
 const ARRIVALS_MAX: u32 = 256;
@@ -117,15 +116,32 @@ impl Engine {
         ))
     }
 
-    pub fn reduce(&self, job: &Job, maps: u32) -> Result<(Inputs, Groups)> {
-        let (rules, policy) = checked_rules(job, maps, self.limits)?;
+    /// Without `maps`, they are counted later.
+    pub fn reduce(&self, job: &Job, maps: Option<u32>) -> Result<(Inputs, Groups)> {
+        let (started, groups) = self.start(job, rules(job, self.limits), maps)?;
+        let Started { feed, count, .. } = started;
+        Ok((Inputs::new(maps, count, self.limits, feed, self.sources.clone()), groups))
+    }
+
+    pub fn sort(&self, job: &Job, is_partitioned: bool) -> Result<Sorter> {
+        let rules = Rules { codec: Codec::None, ..rules(job, self.limits) };
+        let rules = if is_partitioned { rules.partitioned() } else { rules };
+        let (Started { feed, count, rules, tally }, groups) = self.start(job, rules, None)?;
+        Sorter::new(Staging::start(feed, count, rules, tally, self.stages.memory.clone()), groups)
+    }
+
+    fn start(&self, job: &Job, rules: Rules, maps: Option<u32>) -> Result<(Started, Groups)> {
+        let policy = checked_policy(&rules, maps.unwrap_or(MAPS_MAX), job.merge_factor)?;
+        let (rules, count) = (Arc::new(rules), Arc::<OnceCell<u32>>::default());
         let (signal, tally) = (Arc::new(Signal::default()), Arc::new(Tally::default()));
-        tally.update(|progress| progress.maps = maps);
+        tally.update(|progress| progress.maps = maps.unwrap_or(0));
         #[cfg(feature = "net")]
         let session = job
             .shuffle
             .clone()
-            .map(|shuffle| Session::new(shuffle, maps, &self.limits, Arc::clone(&tally)))
+            .map(|shuffle| {
+                Session::new(shuffle, maps.unwrap_or(0), &self.limits, Arc::clone(&tally))
+            })
             .transpose()?;
 
         let mut reduces = self.reduces.lock();
@@ -135,7 +151,7 @@ impl Engine {
         reduces.push(Arc::downgrade(&signal));
         drop(reduces);
 
-        let (sender, arrivals) = queue::bounded(maps.clamp(1, ARRIVALS_MAX) as usize);
+        let (sender, arrivals) = queue::bounded(policy.maps.clamp(1, ARRIVALS_MAX) as usize);
         let feed = Feed {
             arrivals: sender,
             intake: Arc::default(),
@@ -146,8 +162,9 @@ impl Engine {
         let (output, merge) = oneshot::channel();
         let queued = Queued {
             admission: self.budget.admit(),
-            rules,
+            rules: Arc::clone(&rules),
             policy,
+            count: maps.is_none().then(|| Arc::clone(&count)),
             gate: Arc::new(Gate::new(job.one_pass, Arc::clone(&self.sources.descriptors))),
             intake: Arc::clone(&feed.intake),
             scratch: Arc::clone(&self.scratch),
@@ -156,9 +173,17 @@ impl Engine {
             tally: Arc::clone(&tally),
         };
         self.plan.spawn(queued.run(arrivals, output));
-        let inputs = Inputs::new(maps, self.limits, feed, self.sources.clone());
-        Ok((inputs, Groups::new(merge, signal, tally, &self.metrics)))
+        let groups = Groups::new(merge, signal, Arc::clone(&tally), &self.metrics);
+        Ok((Started { feed, count, rules, tally }, groups))
     }
+}
+
+/// The giving end of a reduce or a sort that has been started.
+struct Started {
+    feed: Feed,
+    count: Arc<OnceCell<u32>>,
+    rules: Arc<Rules>,
+    tally: Arc<Tally>,
 }
 
 impl Drop for Engine {
@@ -176,20 +201,18 @@ impl Drop for Engine {
     }
 }
 
-pub(super) fn checked_rules(job: &Job, maps: u32, limits: Limits) -> Result<(Arc<Rules>, Policy)> {
-    let rules = Rules {
+pub(super) fn rules(job: &Job, limits: Limits) -> Rules {
+    Rules {
         codec: job.codec,
         codec_buffer_bytes: job.codec_buffer_bytes,
         grouping: job.grouping.clone(),
         combiner: job.combiner.clone().filter(|_| job.order.fields().is_none()),
         ..Rules::new(&job.order, limits)
-    };
-    let policy = checked_policy(&rules, maps, job.merge_factor)?;
-    Ok((Arc::new(rules), policy))
+    }
 }
 
 /// Refuses a job that could not finish on this node.
-fn checked_policy(rules: &Rules, maps: u32, merge_factor: usize) -> Result<Policy> {
+pub(super) fn checked_policy(rules: &Rules, maps: u32, merge_factor: usize) -> Result<Policy> {
     if maps > MAPS_MAX {
         return Err(Error::Invalid(format!(
             "{maps} maps are more than the {MAPS_MAX} that a reduce can have"

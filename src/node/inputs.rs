@@ -2,18 +2,20 @@
 
 use std::fmt;
 use std::io::Read;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use async_channel::{Receiver, Sender};
-use async_lock::Semaphore;
+use async_lock::{OnceCell, Semaphore};
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
 #[cfg(feature = "net")]
 use crate::fetch::shuffle::FetchThreads;
-use crate::fetch::{self, Feed, Local, MapWriter};
+use crate::fetch::{self, Feed, Local, MAPS_MAX, MapWriter};
 use crate::format::IndexEntry;
 use crate::io::Disk;
 use crate::memory::Limits;
@@ -58,6 +60,12 @@ impl Source {
         Self(Kind::Local(Local::Buffer(Bytes::from_owner(segment), raw_bytes)))
     }
 
+    /// A run that `pulled` makes. A small one is staged, and any other is read in one pass.
+    #[cfg(feature = "cli")]
+    pub(crate) fn pulled(pulled: crate::io::Pulled) -> Self {
+        Self(Kind::Local(Local::Pulled(pulled.into())))
+    }
+
     /// A map attempt on the shuffle server at `host`, which is a name or address and a port. The job
     /// needs its [`Shuffle`](crate::Shuffle) settings.
     #[cfg(feature = "net")]
@@ -86,7 +94,9 @@ type Channel<T> = (Sender<T>, Receiver<T>);
 /// the first copy to arrive whole is used. Drop this when nothing more will be added: a map that
 /// then has no source fails the reduce, which would otherwise wait for it.
 pub struct Inputs {
-    maps: u32,
+    /// The least and the most that the number of maps can be.
+    maps: Mutex<RangeInclusive<u32>>,
+    count: Arc<OnceCell<u32>>,
     limits: Limits,
     feed: Feed,
     sources: Sources,
@@ -98,9 +108,16 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    pub(super) fn new(maps: u32, limits: Limits, feed: Feed, sources: Sources) -> Self {
+    pub(super) fn new(
+        maps: Option<u32>,
+        count: Arc<OnceCell<u32>>,
+        limits: Limits,
+        feed: Feed,
+        sources: Sources,
+    ) -> Self {
         Self {
-            maps,
+            maps: Mutex::new(maps.unwrap_or(0)..=maps.unwrap_or(MAPS_MAX)),
+            count,
             limits,
             feed,
             sources,
@@ -142,6 +159,25 @@ impl Inputs {
     pub fn skip(&self, map: u32) -> Result<()> {
         self.check(map)?;
         self.load(map, Local::Skipped);
+        Ok(())
+    }
+
+    /// Tells an [uncounted](crate::Node::reduce_uncounted) reduce that its maps are those from 0 to
+    /// `maps - 1`. Some of them may still be to come.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if a later map has been given, or the reduce has another count already.
+    pub fn set_count(&self, maps: u32) -> Result<()> {
+        let mut possible = self.maps.lock();
+        if !possible.contains(&maps) {
+            return Err(Error::Invalid(format!(
+                "this reduce has from {} to {} maps, so {maps} cannot be their number",
+                possible.start(),
+                possible.end()
+            )));
+        }
+        *possible = maps..=maps;
+        _ = self.count.set_blocking(maps);
         Ok(())
     }
 
@@ -198,12 +234,14 @@ impl Inputs {
     }
 
     fn check(&self, map: u32) -> Result<()> {
-        if map >= self.maps {
+        let mut possible = self.maps.lock();
+        let (least, most) = possible.clone().into_inner();
+        if map >= most {
             return Err(Error::Invalid(format!(
-                "there is no map {map} in a reduce of {} maps",
-                self.maps
+                "there is no map {map} in a reduce of {most} maps"
             )));
         }
+        *possible = least.max(map + 1)..=most;
         Ok(())
     }
 }
@@ -217,7 +255,7 @@ impl Drop for Inputs {
 
 impl fmt::Debug for Inputs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Inputs").field("maps", &self.maps).finish_non_exhaustive()
+        f.debug_struct("Inputs").field("maps", &*self.maps.lock()).finish_non_exhaustive()
     }
 }
 

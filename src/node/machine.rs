@@ -13,7 +13,7 @@ pub(super) fn cores() -> usize {
 }
 
 /// How many files and connections a node keeps open for its merges: a quarter of what the process may.
-pub(super) fn descriptors() -> usize {
+pub(crate) fn descriptors() -> usize {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(256, |(soft, _)| (soft / 4).min(1 << 16) as usize)
 }
 

@@ -7,6 +7,7 @@ mod inputs;
 mod janitor;
 mod job;
 mod machine;
+mod sorter;
 
 use std::fmt;
 
@@ -18,6 +19,9 @@ pub(crate) use engine::Engine;
 pub(crate) use engine::Queues;
 pub use inputs::{Inputs, Source};
 pub use job::Job;
+#[cfg(feature = "cli")]
+pub(crate) use machine::descriptors;
+pub use sorter::Sorter;
 
 use crate::error::Result;
 use crate::reduce::groups::Groups;
@@ -54,7 +58,34 @@ impl Node {
     /// [`Error::Invalid`](crate::Error::Invalid) if the job's settings are wrong, or there are more
     /// than 16,777,216 maps.
     pub fn reduce(&self, job: &Job, maps: u32) -> Result<(Inputs, Groups)> {
-        self.engine.reduce(job, maps)
+        self.engine.reduce(job, Some(maps))
+    }
+
+    /// As [`reduce`](Self::reduce), for maps whose number is not known yet. The first record comes
+    /// once [`Inputs::set_count`] has told it, and every map is in.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`](crate::Error::Invalid) if the job's settings are wrong.
+    pub fn reduce_uncounted(&self, job: &Job) -> Result<(Inputs, Groups)> {
+        self.engine.reduce(job, None)
+    }
+
+    /// Starts to sort records that come in any order, and returns at once. The job gives the order,
+    /// and any grouping and combiner. On the node, a sort counts as a reduce.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`](crate::Error::Invalid) if the job's settings are wrong.
+    pub fn sort(&self, job: &Job) -> Result<Sorter> {
+        self.engine.sort(job, false)
+    }
+
+    /// As [`sort`](Self::sort), for records that each have a [partition](Sorter::push_to), which
+    /// sorts before the key. No group has records of two partitions. Each key is stored twice.
+    ///
+    /// # Errors
+    /// As [`sort`](Self::sort).
+    pub fn sort_partitioned(&self, job: &Job) -> Result<Sorter> {
+        self.engine.sort(job, true)
     }
 
     /// Runs jobs that never block on the threads of the final merge.

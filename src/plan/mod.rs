@@ -35,7 +35,9 @@ pub(crate) struct Planner {
     /// How many of those in memory are tiny.
     tiny_segments: usize,
     next_id: SegmentId,
+    /// Until the maps are counted, as many more are expected as have come.
     maps_left: u32,
+    is_counted: bool,
     /// Of the maps so far, counting only what stayed in memory.
     arrived_bytes: u64,
     /// Of the maps so far, as they were stored and without compression.
@@ -65,6 +67,7 @@ impl Planner {
             tiny_segments: 0,
             next_id: 0,
             maps_left: policy.maps,
+            is_counted: true,
             arrived_bytes: 0,
             stored_bytes: 0,
             raw_bytes: 0,
@@ -77,9 +80,27 @@ impl Planner {
         }
     }
 
+    /// A planner that is told the number of maps [later](Self::handle_count).
+    pub fn uncounted(policy: Policy) -> Self {
+        Self { is_counted: false, ..Self::new(Policy { maps: 1, ..policy }) }
+    }
+
+    pub fn handle_count(&mut self, maps: u32) {
+        self.maps_left = maps - (self.policy.maps - self.maps_left);
+        (self.policy.maps, self.is_counted) = (maps, true);
+    }
+
+    pub fn has_every_map(&self) -> bool {
+        self.maps_left == 0
+    }
+
     /// A map is done. It has no segment if it was empty.
     pub fn handle_map(&mut self, shape: Option<Shape>) -> Option<SegmentId> {
-        self.maps_left -= 1;
+        if self.is_counted {
+            self.maps_left -= 1;
+        } else {
+            (self.policy.maps, self.maps_left) = (self.policy.maps + 2, self.maps_left + 1);
+        }
         self.arrived_bytes += shape?.resident_bytes;
         shape.map(|shape| self.insert(shape))
     }

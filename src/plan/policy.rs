@@ -40,7 +40,7 @@ impl Policy {
     }
 
     /// How many inputs on disk the final merge can take, if each has this shape.
-    pub(super) fn final_fan_in(&self, room: &Room, shape: &Shape) -> usize {
+    pub fn final_fan_in(&self, room: &Room, shape: &Shape) -> usize {
         ((room.data_capacity + room.work_floor) * 2 / 3 / self.cursor_bytes(shape))
             .clamp(2, self.merge_factor as u64) as usize
     }

@@ -54,7 +54,7 @@ enum State {
 }
 
 /// What a reducer that works on slabs is given, in order.
-pub(super) enum Item<'a, Chunk> {
+pub(crate) enum Item<'a, Chunk> {
     Chunk(Chunk),
     /// A record that its worker has not taken.
     Record(Record<'a>),
@@ -188,7 +188,7 @@ impl Groups {
 
     /// Has a clone of `worker` reduce each slab on the core that merges it, and gives the results to
     /// `consume` in order. If some records have been read already, `consume` gets the others as they are.
-    pub(super) fn reduce_slabs<W: Worker>(
+    pub(crate) fn reduce_slabs<W: Worker>(
         mut self,
         worker: impl FnOnce(Chunks<u8>) -> W,
         mut consume: impl FnMut(Item<'_, W::Chunk>) -> Result<(), W::Error>,
@@ -223,7 +223,7 @@ impl Groups {
     }
 
     #[inline(always)]
-    fn has_record(&mut self) -> Result<bool> {
+    pub(super) fn has_record(&mut self) -> Result<bool> {
         if self.has_more_in_batch() {
             return Ok(true);
         }

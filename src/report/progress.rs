@@ -28,7 +28,7 @@ pub enum Phase {
 pub struct Progress {
     /// Where the reduce is, or was when it stopped.
     pub phase: Phase,
-    /// How many maps the reduce has.
+    /// How many maps the reduce has; until they are counted, how many are done. A sort's maps are its chunks.
     pub maps: u32,
     /// Maps delivered or skipped. A second copy of a map is not counted.
     pub maps_done: u32,

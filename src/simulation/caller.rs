@@ -10,12 +10,12 @@ use futures_channel::oneshot;
 use futures_lite::FutureExt;
 use futures_lite::future::poll_once;
 
-use super::Run;
 use super::data::{KeyType, LONE_FIELD, Row, weight};
 use super::network::{PARTITION, SECRET};
-use super::scenario::{Combiner, Flaw, Habit, Reduce, ReduceSpec};
+use super::scenario::{Combiner, Flaw, Habit, Reduce, ReduceSpec, Way};
 use super::sources::Announcer;
 use super::world::Actor;
+use super::{Run, pushers};
 use crate::error::{Error, Result};
 use crate::merge::Record;
 use crate::{Control, Groups, Job, OnePass, Shuffle};
@@ -43,25 +43,36 @@ impl Caller {
     pub async fn run(self: Rc<Self>, run: Rc<Run>, number: usize) {
         run.world.sleep(self.reduce.spec.starts_at).await;
         let (report, failures) = async_channel::unbounded();
-        if let Some(mut groups) = self.start(&run, number, report.clone(), failures) {
-            let interrupt = async {
-                match self.reduce.spec.habit {
-                    Habit::DropsAt(delay) => return run.world.sleep(delay).await,
-                    Habit::CancelsAt(delay) => run.world.sleep(delay).await,
-                    _ => pending().await,
+        let interrupt = async {
+            match self.reduce.spec.habit {
+                Habit::DropsAt(delay) => return run.world.sleep(delay).await,
+                Habit::CancelsAt(delay) => run.world.sleep(delay).await,
+                _ => pending().await,
+            }
+            self.control.borrow().as_ref().unwrap().cancel();
+            pending().await
+        };
+        let work = async {
+            let started = match self.reduce.spec.way {
+                Way::Counted | Way::Uncounted => {
+                    self.start(&run, number, report.clone(), failures).map(Ok)
                 }
-                self.control.borrow().as_ref().unwrap().cancel();
-                pending().await
+                Way::Sorted | Way::Partitioned => self.sort(&run, report.clone()).await,
             };
-            let read = async { Some(self.read(&run, &mut groups, number).await) };
-            match read.or(async { (interrupt.await, None).1 }).await {
-                Some(outcome) => {
-                    self.judge(&run, outcome, number);
+            match started {
+                Some(Ok(mut groups)) => {
+                    self.judge(&run, self.read(&run, &mut groups, number).await, number);
                     run.keep(groups);
                 }
-                None => run.world.census.note("an iterator is dropped"),
+                Some(Err(error)) => self.judge(&run, Err(error), number),
+                None => {}
             }
-        }
+        };
+        work.or(async {
+            interrupt.await;
+            run.world.census.note("an iterator is dropped");
+        })
+        .await;
         report.close();
         self.has_ended.set(true);
     }
@@ -74,8 +85,9 @@ impl Caller {
         failures: async_channel::Receiver<u32>,
     ) -> Option<Groups> {
         let spec = &self.reduce.spec;
+        let (maps, is_counted) = (spec.routes.len() as u32, spec.way == Way::Counted);
         let started =
-            run.engine.borrow().as_ref()?.reduce(&job(spec, report), spec.routes.len() as u32);
+            run.engine.borrow().as_ref()?.reduce(&job(spec, report), is_counted.then_some(maps));
         let (inputs, groups) = started.unwrap();
         self.control.replace(Some(groups.control()));
 
@@ -85,10 +97,20 @@ impl Caller {
         let shared = Rc::clone(run);
         run.world.spawn(Actor::Caller, async move {
             announcer.announce(&inputs).await;
+            inputs.set_count(maps).unwrap();
             announcer.rerun(&inputs, &failures).await;
             shared.keep((announcer, keeps_inputs.then_some(inputs)));
         });
         Some(groups)
+    }
+
+    async fn sort(&self, run: &Rc<Run>, report: Sender<u32>) -> Option<Result<Groups>> {
+        let spec = &self.reduce.spec;
+        let sorter =
+            run.engine.borrow().as_ref()?.sort(&job(spec, report), spec.way == Way::Partitioned);
+        let sorter = sorter.unwrap();
+        self.control.replace(Some(sorter.control()));
+        Some(pushers::push_all(sorter, &run.world, &self.reduce).await)
     }
 
     async fn read(&self, run: &Run, groups: &mut Groups, number: usize) -> Result<()> {
@@ -137,7 +159,8 @@ impl Caller {
         let Err(error) = outcome else {
             assert_eq!(spec.flaw, None, "the reduce has not failed");
             let progress = self.control.borrow().as_ref().unwrap().progress();
-            assert_eq!(progress.maps_done as usize, spec.routes.len());
+            census.note(spec.way);
+            assert!(spec.way.is_sort() || progress.maps_done as usize == spec.routes.len());
             spec.routes.iter().take(3).for_each(|route| census.note(route));
             let events = [
                 (progress.routes.one_pass.into(), "a file or a connection is read in one pass"),
@@ -259,6 +282,7 @@ impl<'a> Checker<'a> {
         if spec.combiner.is_none() || !is_same_key {
             let (key, value) = self.expected.next().ok_or("there are too many records")?;
             ensure(record.key == data.keys[key], "a key is wrong")?;
+            ensure(record.partition == spec.partition_of(key), "a partition is wrong")?;
             self.previous_key = Some(&data.keys[key]);
             if spec.combiner.is_none() {
                 return ensure(record.value == value, "a value is wrong");

@@ -11,6 +11,7 @@ mod census;
 mod data;
 mod disk;
 mod network;
+mod pushers;
 mod scenario;
 mod sources;
 mod world;
@@ -30,7 +31,7 @@ use self::census::Census;
 use self::data::KeyType;
 use self::disk::{Defect, Volume};
 use self::network::{Cluster, IDLE_SOCKETS_MAX, Mishap};
-use self::scenario::{Flaw, Habit, NodeSpec, Reduce, Route};
+use self::scenario::{Flaw, Habit, NodeSpec, Reduce, Route, Way};
 use self::world::{Actor, World};
 use crate::format::Codec;
 use crate::io::{Disk, DiskQueue, Scratch};
@@ -111,6 +112,8 @@ fn events() -> impl Iterator<Item = String> {
         "a long record ends a slab",
         "a long record is put together by its source",
         "a run is compressed",
+        "sort: a chunk is sealed",
+        "a chunk goes straight to scratch",
         "key fields contradict themselves",
         "a reduce is exact",
         "an iterator is dropped",
@@ -123,7 +126,13 @@ fn events() -> impl Iterator<Item = String> {
         "Error::Scratch",
         "Error::ScratchLimit",
     ];
-    let faults = [names(&Mishap::ALL), names(&Defect::ALL), names(&Flaw::ALL), names(&Route::ALL)];
+    let faults = [
+        names(&Mishap::ALL),
+        names(&Defect::ALL),
+        names(&Flaw::ALL),
+        names(&Route::ALL),
+        names(&Way::ALL),
+    ];
     faults.into_iter().flatten().chain(others.map(String::from))
 }
 

@@ -167,8 +167,27 @@ pub enum Combiner {
     Panics,
 }
 
+/// How a caller gives its records.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    Counted,
+    Uncounted,
+    /// Each map is a writer of a sort, and its rows are shuffled.
+    Sorted,
+    Partitioned,
+}
+
+impl Way {
+    pub const ALL: [Self; 4] = [Self::Counted, Self::Uncounted, Self::Sorted, Self::Partitioned];
+
+    pub fn is_sort(self) -> bool {
+        matches!(self, Self::Sorted | Self::Partitioned)
+    }
+}
+
 #[derive(Debug)]
 pub struct ReduceSpec {
+    pub way: Way,
     pub key_type: KeyType,
     pub codec: Codec,
     pub codec_buffer_bytes: usize,
@@ -262,12 +281,19 @@ impl Reduce {
                 + limits.page_bytes / 2
                 + 3000
         };
-        self.segments.iter().map(map_bytes).sum::<u64>()
+        // A sort's records gain a rank and perhaps a sort key, and its last chunk needs room too.
+        (if self.spec.way.is_sort() { 6 } else { 1 })
+            * self.segments.iter().map(map_bytes).sum::<u64>()
             + 2 * limits.transit_pages * limits.page_bytes
     }
 }
 
 impl ReduceSpec {
+    /// The partition of the key with this index. It rises with the keys, so they keep their order.
+    pub fn partition_of(&self, key: usize) -> u32 {
+        if self.way == Way::Partitioned { key as u32 / 3 } else { 0 }
+    }
+
     fn new(rng: &mut Rng, limits: &Limits) -> Self {
         let codec = match rng.u8(..30) {
             0..18 => Codec::None,
@@ -323,7 +349,15 @@ impl ReduceSpec {
         let key_type = Some(one_of(rng, &KeyType::ALL))
             .filter(|&key_type| key_type != KeyType::Fields || has_room);
 
+        let way = match rng.u8(..12) {
+            0 | 1 => Way::Uncounted,
+            2 | 3 if flaw.is_none() => Way::Sorted,
+            4 if flaw.is_none() && has_room => Way::Partitioned,
+            _ => Way::Counted,
+        };
+
         Self {
+            way,
             key_type: key_type.unwrap_or(KeyType::Text),
             codec,
             codec_buffer_bytes: one_of(rng, &[256, 1024, 2 * limits.page_bytes as usize]),
@@ -333,7 +367,7 @@ impl ReduceSpec {
                 2..12 => Some(Combiner::Sums),
                 _ => None,
             },
-            groups_by_length: rng.u8(..8) == 0,
+            groups_by_length: rng.u8(..8) == 0 && way != Way::Partitioned,
             merge_factor: one_of(rng, &[2, 3, 10, usize::MAX, usize::MAX]),
             maps_can_rerun,
             one_pass,

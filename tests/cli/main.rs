@@ -8,9 +8,11 @@ mod discovery;
 mod failures;
 mod fixtures;
 mod generate;
+mod gnu_sort;
 mod history;
 mod inspect;
 mod job_xml;
+mod lines;
 mod output;
 mod pack;
 #[path = "../common/io_uring.rs"]

@@ -45,14 +45,50 @@ fn keys_go_to_the_partitions_that_hadoop_chose() {
 }
 
 #[test]
-fn input_beyond_the_memory_makes_several_maps_and_keeps_line_order() {
+fn input_beyond_the_memory_keeps_line_order() {
     let sandbox = Sandbox::new();
     let line = |n: u32| format!("{}\t{n}\n", n % 3);
-    sandbox.write("lines", String::from_iter((0..300_000).map(line)));
+    sandbox.write("lines", String::from_iter((0..900_000).map(line)));
     sandbox.ok("pack lines --out job --memory 16m");
-    assert!(sandbox.map_outputs("job").len() > 1);
-    let expected: String = (0..3).flat_map(|key| (key..300_000).step_by(3)).map(line).collect();
+    let expected: String = (0..3).flat_map(|key| (key..900_000).step_by(3)).map(line).collect();
     assert!(sandbox.ok("reduce job") == expected);
+}
+
+#[test]
+fn key_flags_choose_the_key_and_the_job_records_their_order() {
+    let sandbox = Sandbox::new();
+    sandbox.write("data", "city,n,x\nOslo,10,1\nBern,9,2\nOslo,9.0,4\n,-1,8\n");
+    sandbox.ok("sort data --header -k9 -o data.gz");
+    for (number, (flags, reducer, expected)) in [
+        ("-k3,3", "identity", "1\tOslo,10\n2\tBern,9\n4\tOslo,9.0\n8\t,-1\n"),
+        ("-k2,2nr", "identity", "10\tOslo,1\n9\tBern,2\n9.0\tOslo,4\n-1\t,8\n"),
+        ("-k2,2 -n --value 3", "sum", "-1\t8\n9\t6\n10\t1\n"),
+        ("-k1,1r -k2,2n", "sum", "Oslo,9.0\t4\nOslo,10\t1\nBern,9\t2\n,-1\t8\n"),
+        ("-r", "count", "Oslo\t2\nBern\t1\n\t1\n"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        sandbox.ok(&format!("pack data.gz --header -t, {flags} --out job{number}"));
+        assert_eq!(
+            sandbox.ok(&format!("reduce job{number} --reducer {reducer}")),
+            expected,
+            "{flags}"
+        );
+        sandbox.ok(&format!("inspect job{number}"));
+    }
+    assert!(sandbox.json("job0/job.json")["comparator"].is_null());
+    sandbox.ok("pack data --header -t, -k2,2n --partitions 50 --out dealt");
+    assert!(sandbox.ok("reduce dealt --reducer count").contains("9\t2\n"));
+    sandbox.exits("pack data -k1,2 -k3 --out refused", 2, &["-k2,2"]);
+}
+
+#[test]
+fn a_key_may_be_as_long_as_a_line() {
+    let (sandbox, long) = (Sandbox::new(), "k".repeat(1 << 20));
+    sandbox.write("lines", format!("{long}b\t1\n{long}a\t2\n"));
+    sandbox.ok("pack lines --out job --memory 16m");
+    assert!(sandbox.ok("reduce job --max-key-size 2m") == format!("{long}a\t2\n{long}b\t1\n"));
 }
 
 #[test]
@@ -71,7 +107,7 @@ fn bad_input_is_named_and_leaves_nothing() {
     sandbox.exits("pack good wide --out job", 1, &["wide", "UTF-16"]);
     sandbox.exits("pack good long --out job --memory 16m", 1, &["long", "--memory"]);
     sandbox.write("lines.gz", b"\x1f\x8b");
-    sandbox.exits("pack good lines.gz --out job", 2, &["lines.gz", "decompress"]);
+    sandbox.exits("pack good lines.gz --out job", 1, &["lines.gz", "gzip"]);
     sandbox.exits("pack good absent --out job", 2, &["absent"]);
     sandbox.exits("pack good --out .", 2, &["not empty"]);
     assert_eq!(sandbox.list("."), ["good", "lines.gz", "long", "wide"]);

@@ -11,5 +11,6 @@ mod repeats;
 mod ring;
 mod series;
 mod sharing;
+mod sorter;
 mod standalone;
 mod support;

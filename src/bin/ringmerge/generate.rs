@@ -19,7 +19,7 @@ pub struct Args {
     out: PathBuf,
     #[command(flatten)]
     spec: Spec,
-    /// Memory for sorting; each thread holds one map
+    /// Memory for sorting; the largest map must fit
     #[arg(long, value_name = "SIZE", default_value = "2g", value_parser = units::memory)]
     memory: u64,
 }

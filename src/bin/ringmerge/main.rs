@@ -1,6 +1,7 @@
 //! The `ringmerge` command: parses the call, runs its verb and picks the exit status.
 
 mod bench;
+mod console;
 mod descriptors;
 mod exit;
 mod generate;
@@ -11,7 +12,10 @@ mod pack;
 mod progress;
 mod reduce;
 mod report_file;
+mod report_text;
+mod reporting;
 mod serve;
+mod sort;
 mod stdio;
 mod trace;
 
@@ -20,23 +24,28 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
-use ringmerge::job::error::Stdout;
+use ringmerge::job::error::{Stdout, usage};
 use ringmerge::job::interrupt::Interrupt;
+use ringmerge::lines;
 
 const EXAMPLES: &str = "\
 Examples:
+  ringmerge sort -t, -k1,1 --reducer sum --value 3 sales.csv
   ringmerge bench
-  ringmerge pack counts.tsv --out job && ringmerge reduce job --reducer sum
   ringmerge reduce /hadoop/nm-local-dir --conf job.xml --history job.jhist --output out
 
 Sizes are binary: 64k, 512m, 2GiB. Durations look like 500ms, 30s, 3m.
 Exit status: 0 done, 1 the run failed, 2 the call or its settings are wrong, 3 done but the
 report could not be written, 128 + n on signal n.";
 
-/// The reduce side of Hadoop MapReduce: fetch, merge and reduce inside a hard memory cap
+/// Sort, merge and reduce inside a hard memory cap: text files, and Hadoop's map outputs
 #[derive(Parser)]
 #[command(name = "ringmerge", version, after_help = EXAMPLES, max_term_width = 100)]
 enum Verb {
+    /// Sort lines of text, or count or sum them by key
+    Sort(Box<sort::Args>),
+    /// Merge files of sorted lines in one pass
+    Merge(Box<sort::Args>),
     /// Measure a reduce on this machine, and say what limits it
     Bench(Box<bench::Args>),
     /// Fetch or read a job's map outputs, merge them and run a reducer
@@ -45,8 +54,8 @@ enum Verb {
     Serve(serve::Args),
     /// Write a job directory of synthetic map outputs
     Gen(generate::Args),
-    /// Write a job directory of your own key<TAB>value lines
-    Pack(pack::Args),
+    /// Write a job directory of your own lines
+    Pack(Box<pack::Args>),
     /// Show and verify map outputs
     Inspect(inspect::Args),
     /// Print a shell's completion script
@@ -57,14 +66,24 @@ enum Verb {
 }
 
 fn main() -> ExitCode {
-    let verb = match Verb::try_parse() {
+    // To GNU sort `-t=` names a separator, while clap would drop the sign.
+    let arguments = Vec::from_iter(
+        std::env::args_os().map(|word| if word == "-t=" { "-t==".into() } else { word }),
+    );
+    let reads_lines = arguments
+        .get(1)
+        .is_some_and(|verb| ["sort", "merge", "pack"].iter().any(|name| verb == name));
+    let verb = match Verb::try_parse_from(arguments) {
         Ok(verb) => verb,
         // Help that goes to a pipe, which may not block.
         Err(help) if !help.use_stderr() && !std::io::stdout().is_terminal() => {
             let written = write!(stdio::stdout(), "{help}").context(Stdout);
             return written.map_or_else(|error| exit::fail(&error), |()| ExitCode::SUCCESS);
         }
-        Err(error) => error.exit(),
+        Err(error) => match sort::explain(&error).filter(|_| reads_lines) {
+            Some(refusal) => return exit::fail(&usage!("{refusal}")),
+            None => error.exit(),
+        },
     };
     descriptors::grow_table();
     let interrupt = match interrupt::install().context("cannot start a thread to handle signals") {
@@ -79,11 +98,13 @@ fn main() -> ExitCode {
 
 fn run(verb: Verb, interrupt: &Interrupt) -> Result<()> {
     match verb {
+        Verb::Sort(args) => sort::run(lines::Verb::Sort, *args, interrupt),
+        Verb::Merge(args) => sort::run(lines::Verb::Merge, *args, interrupt),
         Verb::Bench(args) => bench::run(*args, interrupt),
         Verb::Reduce(args) => reduce::run(*args, interrupt),
         Verb::Serve(args) => serve::run(args, interrupt),
         Verb::Gen(args) => generate::run(args, interrupt),
-        Verb::Pack(args) => pack::run(args, interrupt),
+        Verb::Pack(args) => pack::run(*args, interrupt),
         Verb::Inspect(args) => inspect::run(args, interrupt),
         Verb::Completions { shell } => {
             let mut script = Vec::new();

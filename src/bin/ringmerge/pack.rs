@@ -1,88 +1,55 @@
-//! `ringmerge pack`: turns `key<TAB>value` lines into a job directory.
+//! `ringmerge pack`: turns lines into a job directory.
 
-use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use ringmerge::format::{Codec, Writable};
-use ringmerge::job::error::{Stdout, usage};
+use ringmerge::format::Codec;
+use ringmerge::job::error::Stdout;
 use ringmerge::job::interrupt::Interrupt;
-use ringmerge::job::{self, NewJob, Packed, Packer, units};
+use ringmerge::job::runner::Resources;
+use ringmerge::job::{self, units};
+use ringmerge::lines::{self, Packed, Reading};
 
-use crate::exit::AfterCommit;
-use crate::{progress, stdio};
+use crate::console::Console;
+use crate::exit::{self, AfterCommit};
+use crate::stdio;
 
 #[derive(clap::Args)]
+#[command(
+    args_override_self = true,
+    after_help = "Without -k, the key ends at the first tab, or at -t. Without --value, the value is the other fields."
+)]
 pub struct Args {
-    /// Files of key<TAB>value lines; `-` is standard input, which is also the default
-    #[arg(value_name = "FILE", default_value = "-", hide_default_value = true)]
-    files: Vec<PathBuf>,
     /// The job directory to write; it must be empty or absent
     #[arg(long, alias = "output", value_name = "DIR", value_parser = units::local_dir())]
     out: PathBuf,
-    /// Partitions, among which keys are dealt by Hadoop's hash
+    /// Partitions, among which keys are dealt by their hash
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = job::partition_count())]
     partitions: u32,
     /// none, zlib, gzip, bzip2, snappy, lz4 or zstd
     #[arg(long, default_value = "none")]
     codec: Codec,
-    /// Memory for sorting; a line may take an eighth of it
-    #[arg(long, value_name = "SIZE", default_value = "128m", value_parser = units::memory)]
-    memory: u64,
+    #[command(flatten)]
+    reading: Reading,
+    #[command(flatten)]
+    resources: Resources,
 }
 
 pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
-    for path in &args.files {
-        check_input(path)?;
-    }
-    let types = (Writable::Text, Writable::Text);
-    let job = NewJob::create(&args.out, types, args.codec, args.partitions, interrupt)?;
-    let mut packer = Packer::new(&job, args.partitions, args.memory);
-    let bar = progress::bytes_bar("packing", None);
-    for path in &args.files {
-        let mut pack = || {
-            let input: Box<dyn Read> = if path == Path::new("-") {
-                Box::new(io::stdin())
-            } else {
-                Box::new(File::open(path)?)
-            };
-            packer.add_lines(bar.wrap_read(input))
-        };
-        pack().with_context(|| format!("packing {}", path.display()))?;
-    }
-    drop(bar);
-
-    let Packed { maps, totals, keys_alone } = packer.finish()?;
-    job.finish(maps, totals)?;
+    let Args { out, partitions, codec, reading, resources } = args;
+    let console = Console::new(io::stderr().is_terminal());
+    let packed =
+        lines::pack(&reading, (&out, codec, partitions), resources, console.clone(), interrupt);
+    console.clear();
+    let Packed { totals, keys_alone } = packed?;
     if keys_alone > 0 {
         let lines = units::show_count(keys_alone, "line");
-        crate::exit::warn(format_args!(
-            "{lines} had no tab: the whole line is the key, and its value is empty"
+        let separator = if reading.separators.is_empty() { "tab" } else { "separator" };
+        exit::warn(format_args!(
+            "{lines} had no {separator}: the whole line is the key, and its value is empty"
         ));
     }
-    let summary = job::summary(maps, args.partitions, totals);
-    writeln!(stdio::stdout(), "{}: {summary}", args.out.display())
-        .context(Stdout)
-        .context(AfterCommit)
-}
-
-fn check_input(path: &Path) -> Result<()> {
-    let name = path.display();
-    if path == Path::new("-") {
-        if io::stdin().is_terminal() {
-            return Err(usage!("name the files to pack, or pipe lines in"));
-        }
-    } else if path.metadata().map_err(|error| usage!("{name}: {error}"))?.is_dir() {
-        return Err(usage!("{name} is a directory; name the files in it"));
-    }
-    // Hadoop would decompress such a file, so packing its bytes as lines would surprise.
-    let is_used =
-        |codec: &Codec| *codec != Codec::None && name.to_string().ends_with(codec.suffix());
-    if let Some(codec) = Codec::ALL.into_iter().find(is_used) {
-        return Err(usage!(
-            "{name} is named as a {codec} file; decompress it and pipe the lines in"
-        ));
-    }
-    Ok(())
+    let summary = job::summary(1, partitions, totals);
+    writeln!(stdio::stdout(), "{}: {summary}", out.display()).context(Stdout).context(AfterCommit)
 }

@@ -7,6 +7,7 @@
 mod sort_key;
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
+use std::sync::Arc;
 
 use memchr::memmem::Finder;
 
@@ -18,6 +19,14 @@ use super::{FormatError, vint};
 pub struct KeyFields {
     specs: Vec<Spec>,
     separator: Box<Finder<'static>>,
+    /// If this is set, it makes the sort keys, and none of Java's rules apply.
+    own_rules: Option<Arc<dyn OwnRules>>,
+}
+
+/// A total order of `Text` keys by their fields.
+pub(crate) trait OwnRules: std::fmt::Debug + Send + Sync {
+    /// Appends at most twice the text and eight bytes for each of the keys.
+    fn append_sort_key(&self, text: &[u8], out: &mut Vec<u8>);
 }
 
 /// One `-k` option.
@@ -76,11 +85,25 @@ impl KeyFields {
             specs.push(global);
         }
         let separator = Box::new(Finder::new(separator).into_owned());
-        Ok(Self { specs, separator })
+        Ok(Self { specs, separator, own_rules: None })
+    }
+
+    /// An order of so many `keys` that is not Java's.
+    #[cfg(feature = "cli")]
+    pub(crate) fn with_rules(keys: usize, rules: impl OwnRules + 'static) -> Self {
+        let separator = Box::new(Finder::new(b"").into_owned());
+        Self { specs: vec![Spec::WHOLE_KEY; keys], separator, own_rules: Some(Arc::new(rules)) }
     }
 
     /// Compares two serialized `Text` keys. Any other bytes get some order, never a panic.
     pub fn compare(&self, a: &[u8], b: &[u8]) -> Ordering {
+        if let Some(rules) = &self.own_rules {
+            let mut sort_keys = Vec::new();
+            rules.append_sort_key(text(a), &mut sort_keys);
+            let a_bytes = sort_keys.len();
+            rules.append_sort_key(text(b), &mut sort_keys);
+            return sort_keys[..a_bytes].cmp(&sort_keys[a_bytes..]);
+        }
         if self.specs.is_empty() {
             return text(a).cmp(text(b));
         }
@@ -101,6 +124,9 @@ impl KeyFields {
     /// Whether no sort by the Java class can have put `previous` before `key`. That is not certain
     /// if both lack a field, or spell one number differently, as in `1`, `1.0` and `01`.
     pub(crate) fn is_disorder(&self, previous: &[u8], key: &[u8]) -> bool {
+        if self.own_rules.is_some() {
+            return self.compare(previous, key).is_gt();
+        }
         for spec in &self.specs {
             let ranges = self.ranges([previous, key], spec);
             match ranges {

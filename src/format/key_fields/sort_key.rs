@@ -33,6 +33,10 @@ impl SortKeys {
     /// once `out` is longer than `len_max`.
     #[inline(always)]
     pub fn append(&mut self, key: &[u8], out: &mut Vec<u8>, len_max: usize) -> bool {
+        if let Some(rules) = &self.order.own_rules {
+            rules.append_sort_key(text(key), out);
+            return true;
+        }
         self.fields.clear();
         for field in self.order.fields(text(key)).take(self.fields_needed) {
             self.fields.push(field);

@@ -34,13 +34,13 @@ impl PartitionLog {
     }
 
     /// Without `keeps_each` it keeps only the sums, and lists no partition.
-    pub(super) fn new(numbers: Range<u32>, keeps_each: bool, scratch_dir: &Path) -> Self {
+    pub(crate) fn new(numbers: Range<u32>, keeps_each: bool, scratch_dir: &Path) -> Self {
         let file = tempfile::spooled_tempfile_in(MEMORY_BYTES_MAX, scratch_dir);
         let offsets = vec![0; if keeps_each { numbers.len() } else { 0 }];
         Self { numbers, state: Mutex::new(State { sums: Sums::default(), file, offsets }) }
     }
 
-    pub(super) fn add(&self, report: &PartitionReport) -> io::Result<()> {
+    pub(crate) fn add(&self, report: &PartitionReport) -> io::Result<()> {
         let State { sums, file, offsets } = &mut *self.state.lock();
         sums.add(report);
         if let Some(offset) = offsets.get_mut((report.partition - self.numbers.start) as usize) {

@@ -13,6 +13,7 @@ use crate::Snapshot;
 pub struct Report {
     pub version: &'static str,
     pub kernel: String,
+    /// Empty for `sort` and `merge`, whose maps are their files.
     pub job_id: String,
     pub maps: usize,
     /// From the first fetch to the commit.

@@ -45,7 +45,7 @@ pub fn run_plan(
     let numbers = plan.partitions.numbers();
     let create = |files: &OutputFiles| {
         OutputDir::create(&files.dir, plan.partitions, &files.stem, plan.format.suffix())
-            .map(|dir| dir.io_uring(tuning.io != Io::Sync))
+            .map(|dir| dir.io_uring(tuning.resources.io != Io::Sync))
             .map_err(explain::output_dir_error)
     };
     let settings = node.snapshot().settings;
@@ -205,9 +205,7 @@ impl Run<'_> {
 
     fn job(&self, partition: u32) -> Job {
         let Self { plan, tuning, .. } = *self;
-        let job = set(plan.engine_job(), tuning.merge_factor, |job, runs| {
-            job.merge_factor(runs as usize)
-        });
+        let job = tuning.resources.tune(plan.engine_job());
         set(job, plan.servers.as_ref(), |job, servers| {
             let watch = Arc::clone(&self.watch);
             job.shuffle(

@@ -3,24 +3,23 @@
 use std::fmt;
 use std::iter::successors;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::Plan;
-use super::explain::{self, Shortage};
+use super::resources::{Resources, start};
 use crate::format::Codec;
 use crate::job::error::usage;
 use crate::job::set;
-use crate::job::units::{self, Cores, MEMORY_BYTES_MIN, MIB};
+use crate::job::units::{self, MEMORY_BYTES_MIN, MIB};
 use crate::node::THREADS_MAX;
-use crate::{Error, IoMode, Node, NodeBuilder, OnePass};
+use crate::{Node, NodeBuilder, OnePass};
 
 /// Partitions run side by side only while each has this much of the budget.
 const REDUCE_BYTES_MIN: u64 = 32 * MIB;
 /// The process may exceed its budget by 32 MiB. This much of that is for output buffers and settings.
-const OUTPUT_BYTES_FREE: u64 = 12 * MIB;
+pub(crate) const OUTPUT_BYTES_FREE: u64 = 12 * MIB;
 /// The stack of a partition's thread, and its part of the allocator.
 const REDUCER_THREAD_BYTES: u64 = 256 << 10;
 /// What one more reduce keeps about each map. The first one's has an allowance of its own.
@@ -29,18 +28,8 @@ const MAP_BYTES: u64 = 256;
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Tuning")]
 pub struct Tuning {
-    /// The hard cap, 16m or more [default: a quarter of the RAM, or half of the cgroup's limit]
-    #[arg(long, value_name = "SIZE", value_parser = units::memory)]
-    pub memory: Option<u64>,
-    /// Spill here; repeat for several disks [default: $TMPDIR, /var/tmp or ., whichever is on disk]
-    #[arg(long, value_name = "DIR")]
-    pub scratch: Vec<PathBuf>,
-    /// Fail instead of using more scratch space; 0 forbids spilling
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    pub scratch_limit: Option<u64>,
-    /// The most runs that one merge reads from disk [default: as many as the memory allows]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
-    pub merge_factor: Option<u32>,
+    #[command(flatten)]
+    pub resources: Resources,
     /// Merge map outputs as they are read, with no scratch [default: auto; for bench, never]
     #[arg(long, value_name = "WHEN")]
     pub one_pass: Option<Passes>,
@@ -50,35 +39,12 @@ pub struct Tuning {
     /// Partitions to reduce at once [default: one for each core, while each has 32m]
     #[arg(long, value_name = "N")]
     pub concurrent_reduces: Option<NonZeroUsize>,
-    /// Threads for each stage [default: one for each core]
-    #[arg(long, value_name = "N")]
-    pub threads: Option<NonZeroUsize>,
-    /// Pin the stages to these cores, such as 0,2,4-7
-    #[arg(long, value_name = "LIST", value_parser = units::cores)]
-    pub cores: Option<Cores>,
-    /// How I/O reaches the kernel
-    #[arg(long, value_name = "MODE", default_value = "auto")]
-    pub io: Io,
-    /// Have a kernel thread poll each scratch ring; for machines with cores to spare
-    #[arg(long)]
-    pub sqpoll: bool,
     /// Drop a connection that is silent for this long, and try again [default: 1m]
     #[arg(long, value_name = "DURATION", value_parser = units::positive_duration)]
     pub read_timeout: Option<Duration>,
     /// End the run when a map has kept failing for this long [default: 3m]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     pub retry_for: Option<Duration>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
-pub enum Io {
-    /// io_uring and direct I/O, or a fallback where they are refused
-    #[default]
-    Auto,
-    /// Fail if io_uring is refused
-    Uring,
-    /// Plain system calls, through the page cache
-    Sync,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -108,25 +74,14 @@ impl Tuning {
         Spread { reduces, threads }: Spread,
     ) -> u64 {
         let wanted_bytes = (threads.div_ceil(reduces) + 1) * plan.format.task_bytes();
-        (wanted_bytes as u64)
-            .min(self.memory_bytes().saturating_sub(MEMORY_BYTES_MIN) / 4 / reduces as u64)
-    }
-
-    fn memory_bytes(&self) -> u64 {
-        self.memory.unwrap_or_else(NodeBuilder::default_memory)
-    }
-
-    fn cores(&self) -> usize {
-        self.cores.as_ref().map_or_else(units::available_cores, |cores| cores.0.len())
-    }
-
-    fn threads(&self) -> usize {
-        self.threads.map_or_else(|| self.cores(), usize::from)
+        (wanted_bytes as u64).min(
+            self.resources.memory_bytes().saturating_sub(MEMORY_BYTES_MIN) / 4 / reduces as u64,
+        )
     }
 
     fn demand(&self, plan: &Plan) -> Demand {
         Demand {
-            memory_bytes: self.memory_bytes(),
+            memory_bytes: self.resources.memory_bytes(),
             partitions: plan.partitions.numbers().len(),
             maps: plan.job.maps.list.len() as u64,
             output_bytes: plan.output_bytes() + REDUCER_THREAD_BYTES,
@@ -142,9 +97,10 @@ impl Tuning {
             // One such decoder can need memory that a later partition holds while it waits to print.
             _ if plan.prints() && matches!(plan.records.codec, Codec::Bzip2 | Codec::Zstd) => 1,
             Some(reduces) => reduces.get().min(demand.partitions),
-            None => demand.reduces(self.cores()),
+            None => demand.reduces(self.resources.cores()),
         };
-        let (widest, job) = (Spread { reduces, threads: self.threads() }, plan.engine_job());
+        let (widest, job) =
+            (Spread { reduces, threads: self.resources.threads() }, plan.engine_job());
         let has_room =
             |&spread: &Spread| self.builder(plan, spread).is_ok_and(|node| node.has_room_for(&job));
         let halved = |&spread: &Spread| self.narrower(spread, spread.reduces.max(2) / 2);
@@ -167,12 +123,7 @@ impl Tuning {
     }
 
     pub(super) fn start_spread(&self, plan: &Plan, spread: Spread) -> Result<Node> {
-        self.builder(plan, spread)?.start().map_err(|error| match error {
-            Error::Invalid(_) => usage!("{error}"),
-            Error::Scratch { dir, cause } => usage!("--scratch {}: {cause}", dir.display()),
-            error if explain::is_shortage(&error) => Shortage(error.to_string()).into(),
-            error => error.into(),
-        })
+        start(self.builder(plan, spread)?)
     }
 
     fn builder(&self, plan: &Plan, spread: Spread) -> Result<NodeBuilder> {
@@ -184,21 +135,8 @@ impl Tuning {
         // One reduce is promised to finish in the least budget, whatever its output takes.
         let compressing_bytes = reduces as u64 * self.compressing_bytes(plan, spread);
         let engine_bytes = engine_bytes.saturating_sub(compressing_bytes).max(MEMORY_BYTES_MIN);
-        let mut builder = Node::builder()
-            .memory(demand.memory_bytes)
-            .reserve(demand.memory_bytes - engine_bytes)
-            .concurrent_reduces(reduces)
-            .sqpoll(self.sqpoll);
-        builder = builder.io(match self.io {
-            Io::Auto => IoMode::Auto,
-            Io::Uring => IoMode::Uring,
-            Io::Sync => IoMode::Sync,
-        });
-        builder = self.scratch.iter().fold(builder, NodeBuilder::scratch_dir);
-        builder = set(builder, self.scratch_limit, NodeBuilder::scratch_limit);
-        builder = set(builder, self.max_key_size, NodeBuilder::max_key_bytes);
-        builder = set(builder, self.cores.clone().map(|cores| cores.0), NodeBuilder::cores);
-        Ok(builder.threads(spread.threads))
+        let builder = self.resources.builder(engine_bytes).concurrent_reduces(reduces);
+        Ok(set(builder, self.max_key_size, NodeBuilder::max_key_bytes).threads(spread.threads))
     }
 }
 

@@ -10,6 +10,8 @@ use std::time::Duration;
 use anyhow::{Error, Result};
 use parking_lot::Mutex;
 
+use crate::job::units::show_bytes;
+use crate::report::Phase;
 use crate::{Control, FetchFailure, Progress};
 
 /// A network that is down need not be reported host by host.
@@ -23,8 +25,8 @@ pub trait Observer: Send + Sync {
     fn log(&self, line: &str);
     /// Whether to call [`Self::progress`], which takes a thread.
     fn wants_progress(&self) -> bool;
-    /// The share of the whole run that is done, and the lowest partition that is running.
-    fn progress(&self, share: f64, partition: u32, progress: &Progress);
+    /// The share of the whole run that is done, and what it is doing.
+    fn progress(&self, share: f64, activity: &str);
 }
 
 pub struct Watch {
@@ -96,7 +98,8 @@ impl Watch {
             + running.iter().map(|(_, progress)| share_done(progress)).sum::<f64>();
         drop(state);
         if let Some((partition, progress)) = running.first() {
-            self.observer.progress(done / self.partitions as f64, *partition, progress);
+            let activity = format!("partition {partition}: {}", activity(progress));
+            self.observer.progress(done / self.partitions as f64, &activity);
         }
     }
 }
@@ -104,4 +107,17 @@ impl Watch {
 /// The fetch counts for one half, and the final merge for the other.
 fn share_done(progress: &Progress) -> f64 {
     (f64::from(progress.maps_done) / f64::from(progress.maps.max(1)) + progress.reduced) / 2.0
+}
+
+fn activity(progress: &Progress) -> String {
+    let Progress { maps, maps_done, fetch_failures, .. } = progress;
+    let bytes = show_bytes(progress.stored_bytes);
+    match progress.phase {
+        Phase::Queued | Phase::Fetching if *fetch_failures > 0 => {
+            format!("{maps_done} of {maps} maps, {bytes}; failed fetches: {fetch_failures}")
+        }
+        Phase::Queued | Phase::Fetching => format!("{maps_done} of {maps} maps, {bytes}"),
+        Phase::Merging => format!("merging {bytes}"),
+        Phase::Reducing | Phase::Done => format!("reducing {bytes}"),
+    }
 }

@@ -9,10 +9,48 @@ use super::{ReducerError, SumError};
 use crate::memory::Buffer;
 use crate::merge::{Chunks, Part, REPEATS_MAX, Records, Worker};
 use crate::reduce::groups::Item;
-use crate::reduce::output::{Formatter, Sink};
+use crate::reduce::output::{Formatter, OutputError, Sink};
 
 /// No serialized total is longer.
 const TOTAL_BYTES_MAX: usize = 128;
+
+/// Puts a key and its total into the bytes of a sink.
+pub(crate) trait Print: Clone + Send + 'static {
+    /// The most that [`append`](Self::append) makes of `key` and a value of `value_bytes`.
+    fn bytes_max(&self, key: &[u8], value_bytes: usize) -> usize;
+
+    fn append(&self, key: &[u8], value: &[u8], out: &mut Vec<u8>) -> Result<(), OutputError>;
+
+    /// As `append`, for a key of any length.
+    fn write<W: Write>(
+        &self,
+        key: &[u8],
+        value: &[u8],
+        sink: &mut Sink<W>,
+    ) -> Result<(), OutputError>;
+}
+
+impl Print for Formatter {
+    #[inline(always)]
+    fn bytes_max(&self, key: &[u8], value_bytes: usize) -> usize {
+        self.bytes_max(1, key.len() + value_bytes)
+    }
+
+    #[inline(always)]
+    fn append(&self, key: &[u8], value: &[u8], out: &mut Vec<u8>) -> Result<(), OutputError> {
+        self.append(key, value, out)
+    }
+
+    #[inline(always)]
+    fn write<W: Write>(
+        &self,
+        key: &[u8],
+        value: &[u8],
+        sink: &mut Sink<W>,
+    ) -> Result<(), OutputError> {
+        sink.write(key, value)
+    }
+}
 
 /// Makes one value of a group's many.
 pub(super) trait Total: Clone + Send + 'static {
@@ -72,33 +110,28 @@ pub(super) struct Folded {
     tail: Option<(Vec<u8>, Vec<u8>)>,
 }
 
-pub(super) struct Fold<T> {
+pub(super) struct Fold<T, P> {
     total: T,
     writes_last_key: bool,
-    formatter: Formatter,
+    print: P,
     chunks: Chunks<u8>,
     /// The total in it is that of its last group. That is the head's until it has a tail.
     open: Option<Folded>,
 }
 
-impl<T: Total> Fold<T> {
-    pub fn new(total: T, writes_last_key: bool, formatter: Formatter, chunks: Chunks<u8>) -> Self {
-        Self { total, writes_last_key, formatter, chunks, open: None }
+impl<T: Total, P: Print> Fold<T, P> {
+    pub fn new(total: T, writes_last_key: bool, print: P, chunks: Chunks<u8>) -> Self {
+        Self { total, writes_last_key, print, chunks, open: None }
     }
 }
 
-impl<T: Total> Clone for Fold<T> {
+impl<T: Total, P: Print> Clone for Fold<T, P> {
     fn clone(&self) -> Self {
-        Self::new(
-            self.total.clone(),
-            self.writes_last_key,
-            self.formatter.clone(),
-            self.chunks.clone(),
-        )
+        Self::new(self.total.clone(), self.writes_last_key, self.print.clone(), self.chunks.clone())
     }
 }
 
-impl<T: Total> Worker for Fold<T> {
+impl<T: Total, P: Print> Worker for Fold<T, P> {
     type Chunk = Folded;
     type Error = ReducerError;
 
@@ -107,14 +140,14 @@ impl<T: Total> Worker for Fold<T> {
     }
 
     fn take(&mut self, records: Records<'_>) -> Result<usize, ReducerError> {
-        let Self { total, writes_last_key, formatter, chunks, open } = self;
+        let Self { total, writes_last_key, print, chunks, open } = self;
         let Folded { head, head_key, lines, tail } = open.get_or_insert_with(|| Folded {
             head: None,
             head_key: None,
             lines: chunks.take(),
             tail: None,
         });
-        let line_bytes_max = |key: &[u8]| formatter.bytes_max(1, key.len() + TOTAL_BYTES_MAX);
+        let line_bytes_max = |key: &[u8]| print.bytes_max(key, TOTAL_BYTES_MAX);
         // The key of the open group, which is copied only if that outlasts these records.
         let (saved_key, mut result) =
             tail.take().map_or_else(Default::default, |(key, result)| (Some(key), result));
@@ -130,7 +163,7 @@ impl<T: Total> Worker for Fold<T> {
                 if let Some(key) = key {
                     result.clear();
                     total.take(&mut result);
-                    formatter.append(key, &result, lines)?;
+                    print.append(key, &result, lines)?;
                 } else if let Some(head) = head {
                     total.take(head);
                 }
@@ -160,8 +193,9 @@ impl<T: Total> Worker for Fold<T> {
 }
 
 /// Puts the groups that cross chunks together, and writes everything in order.
-pub(super) struct Joiner<'a, T, W: Write> {
+pub(super) struct Joiner<'a, T, P, W: Write> {
     total: T,
+    print: P,
     writes_last_key: bool,
     /// The key of the open group, if there is one.
     key: Option<Vec<u8>>,
@@ -169,9 +203,9 @@ pub(super) struct Joiner<'a, T, W: Write> {
     sink: &'a mut Sink<W>,
 }
 
-impl<'a, T: Total, W: Write> Joiner<'a, T, W> {
-    pub fn new(total: T, writes_last_key: bool, sink: &'a mut Sink<W>) -> Self {
-        Self { total, writes_last_key, key: None, result: Vec::new(), sink }
+impl<'a, T: Total, P: Print, W: Write> Joiner<'a, T, P, W> {
+    pub fn new(total: T, writes_last_key: bool, print: P, sink: &'a mut Sink<W>) -> Self {
+        Self { total, writes_last_key, print, key: None, result: Vec::new(), sink }
     }
 
     #[inline]
@@ -209,6 +243,6 @@ impl<'a, T: Total, W: Write> Joiner<'a, T, W> {
         let Some(key) = &self.key else { return Ok(()) };
         self.result.clear();
         self.total.take(&mut self.result);
-        Ok(self.sink.write(key, &self.result)?)
+        Ok(self.print.write(key, &self.result, self.sink)?)
     }
 }

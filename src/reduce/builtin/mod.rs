@@ -15,6 +15,9 @@ use std::io::Write;
 pub use pipe::{Pipe, PipeDirs, PipeError, PipeEvent};
 pub use sum::{Sum, SumError};
 
+#[cfg(feature = "cli")]
+pub(crate) use self::decimal::Decimal;
+pub(crate) use self::fold::Print;
 use self::fold::{Count, Fold};
 use self::identity::{Identity, Null};
 use super::groups::{Groups, Item};
@@ -73,7 +76,7 @@ pub fn count<W: Write>(
     sink: &mut Sink<W>,
     observe: Option<Observer<'_>>,
 ) -> Result<(), ReducerError> {
-    fold(groups, sink, observe, Count::default(), false)
+    fold(groups, sink.formatter(), sink, observe, Count::default(), false)
 }
 
 /// Writes each group's first key, or its [last](Sum::last_key), with the sum of its values, which keeps their type.
@@ -83,22 +86,33 @@ pub fn sum<W: Write>(
     sink: &mut Sink<W>,
     observe: Option<Observer<'_>>,
 ) -> Result<(), ReducerError> {
-    sum::with_total!(sum, |total| fold(groups, sink, observe, total, sum.writes_last_key))
+    sum_with(groups, sum, sink.formatter(), sink, observe)
+}
+
+/// As [`sum`], for keys that are no `Writable`.
+pub(crate) fn sum_with<W: Write>(
+    groups: Groups,
+    sum: Sum,
+    print: impl Print,
+    sink: &mut Sink<W>,
+    observe: Option<Observer<'_>>,
+) -> Result<(), ReducerError> {
+    sum::with_total!(sum, |total| fold(groups, print, sink, observe, total, sum.writes_last_key))
 }
 
 fn fold<W: Write>(
     groups: Groups,
+    print: impl Print,
     sink: &mut Sink<W>,
     observe: Option<Observer<'_>>,
     total: impl fold::Total,
     writes_last_key: bool,
 ) -> Result<(), ReducerError> {
-    let (formatter, mut joiner) =
-        (sink.formatter(), fold::Joiner::new(total.clone(), writes_last_key, sink));
+    let mut joiner = fold::Joiner::new(total.clone(), writes_last_key, print.clone(), sink);
     run(
         groups,
         observe,
-        |chunks| Fold::new(total, writes_last_key, formatter, chunks),
+        |chunks| Fold::new(total, writes_last_key, print, chunks),
         |item| joiner.take(item),
     )?;
     joiner.end_group()

@@ -24,7 +24,7 @@ use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::runner::{self, ReducerName, Tuning, Work};
 use ringmerge::job::units;
 
-use crate::reduce::Console;
+use crate::console::Console;
 use crate::report_file::ReportFile;
 use crate::trace::{self, Trace};
 use crate::{progress, stdio};

@@ -89,6 +89,7 @@ impl Wanted {
 
     /// Returns false if the map was done already.
     pub fn finish(&mut self, map: u32) -> bool {
+        self.is_done.resize(self.is_done.len().max(map as usize + 1), false);
         !std::mem::replace(&mut self.is_done[map as usize], true)
     }
 
@@ -113,7 +114,8 @@ impl Wanted {
     }
 
     fn is_wanted(&self, attempt: &Attempt) -> bool {
-        !self.is_done[attempt.map as usize] && !self.withdrawn.contains(&hash(&attempt.id))
+        self.is_done.get(attempt.map as usize) != Some(&true)
+            && !self.withdrawn.contains(&hash(&attempt.id))
     }
 
     fn has_live_attempt(&self, map: u32) -> bool {

@@ -9,11 +9,11 @@ use std::process::{Child, Command, Stdio};
 
 use nix::unistd::Pid;
 
-/// The last line that it has read is the process group to kill. `$1` is the directory to remove.
+/// The last line that it has read is the process group to kill. `$1` is the directory to remove, if any.
 /// A process that is being killed can still make a file, hence the second try.
 const SCRIPT: &str = r#"while read -r line; do group=$line; done
 [ -z "$group" ] || kill -s KILL -- "-$group"
-rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#;
+[ -z "$1" ] || rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#;
 
 /// Dropping it dismisses the shell. There is none in a container that has no `/bin/sh`.
 pub struct Guard(Option<Child>);

@@ -18,6 +18,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind::BrokenPipe, Write};
 use std::panic::resume_unwind;
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -80,6 +81,17 @@ struct Signals {
     ended: AtomicBool,
 }
 
+/// Where a process runs, and what says that it must be killed.
+struct Host<'a> {
+    guard: &'a guard::Guard,
+    container: Option<&'a Container<'a>>,
+    is_cancelled: &'a (dyn Fn() -> bool + Sync),
+}
+
+fn is_broken_pipe(error: &ReducerError) -> bool {
+    matches!(error, ReducerError::Output(OutputError::Write(error)) if error.kind() == BrokenPipe)
+}
+
 /// Sets a flag when dropped, so also on a panic.
 struct SetOnDrop<'a>(&'a AtomicBool);
 
@@ -137,42 +149,24 @@ impl Pipe {
         mut observe: impl FnMut(Record<'_>),
         mut on_event: impl FnMut(PipeEvent<'_>) + Send,
     ) -> Result<(), ReducerError> {
-        let control = groups.control();
-        let is_cancelled = move || control.is_cancelled();
-        let (settings, signals) = (&self.settings, &Signals::default());
-        let mut container = None;
-        thread::scope(|scope| {
-            let _abandon_on_panic = SetOnDrop(&signals.abandoned);
-            // Waiting for a record also spares us a process that idles through the shuffle.
-            let first = groups.next_record()?;
-            let container = &*container.insert(Container::new(dirs, partition, &self.peers)?);
+        let (settings, control) = (&self.settings, groups.control());
+        // Waiting for a record also spares us a process that idles through the shuffle.
+        // Hadoop runs the process even for no input, but drops what it writes and reports.
+        let has_input = groups.has_record()?;
+        let container = Container::new(dirs, partition, &self.peers)?;
+        let mut command = settings.command(partition);
+        container.host(&mut command);
 
-            // Hadoop runs the process even for no input, but drops what it writes and reports.
-            let has_input = first.is_some();
-            let records = Records::new(
-                has_input.then_some(sink),
-                &settings.output_separator,
-                settings.output_key_fields,
-            );
-            let diagnostics =
-                Diagnostics::new(&settings.reporter_prefix, move |event: PipeEvent<'_>| {
-                    if has_input || matches!(event, PipeEvent::Log(_)) {
-                        on_event(event);
-                    }
-                });
-            let mut command = settings.command(partition);
-            container.host(&mut command);
-            let (process, pipe) =
-                Process::spawn(command, &container.guard).map_err(|error| self.system(error))?;
-            let reader =
-                thread::Builder::new().name("pipe-reader".into()).spawn_scoped(scope, move || {
-                    let _ended = SetOnDrop(&signals.ended);
-                    self.supervise(process, container, records, diagnostics, signals, is_cancelled)
-                });
-            let reader = reader.map_err(|error| self.system(error))?;
-            let outcome = || reader.join().unwrap_or_else(|panic| resume_unwind(panic));
-
-            let stdin = Stdin { pipe, ended: &signals.ended };
+        let (separator, key_fields) = (&settings.output_separator, settings.output_key_fields);
+        let mut records = Records::new(has_input.then_some(sink), separator, key_fields);
+        let mut lines = LineReader::default();
+        let drain = move |stdout: &File| self.read(stdout, &mut lines, &mut records);
+        let on_event = move |event: PipeEvent<'_>| {
+            if has_input || matches!(event, PipeEvent::Log(_)) {
+                on_event(event);
+            }
+        };
+        let feed = |stdin: &mut Stdin<'_>| {
             let line = LineFormat::new(
                 Dialect::Streaming,
                 self.key,
@@ -180,29 +174,79 @@ impl Pipe {
                 &settings.input_separator,
             );
             let mut stdin = TextWriter::new(stdin, line);
-            let mut send = |record: Record<'_>| -> Result<(), ReducerError> {
+            while let Some(record) = groups.next_record()? {
                 observe(record);
-                Ok(stdin.write(record.key, record.value)?)
-            };
-            let fed = first.map_or(Ok(()), &mut send).and_then(|()| {
-                while let Some(record) = groups.next_record()? {
-                    send(record)?;
-                }
-                Ok(())
-            });
-            let fed = fed.and_then(|()| match stdin.write_batch() {
+                stdin.write(record.key, record.value)?;
+            }
+            match stdin.write_batch() {
                 // Hadoop too lets a reducer leave the last buffer unread.
                 Err(error) if error.kind() == BrokenPipe => Ok(()),
                 result => Ok(result.map_err(|error| self.system(error))?),
-            });
+            }
+        };
+        let is_cancelled = &|| control.is_cancelled();
+        let host = Host { guard: &container.guard, container: Some(&container), is_cancelled };
+        self.exchange(command, host, feed, drain, on_event)
+    }
+
+    /// Runs the command as a shell's pipeline would: in the caller's directory, on the bytes that
+    /// `feed` writes, and with its stdout given to `write` as it is. It may stop reading early.
+    #[cfg(feature = "cli")]
+    pub(crate) fn filter(
+        &self,
+        is_cancelled: &(dyn Fn() -> bool + Sync),
+        feed: impl FnOnce(&mut dyn Write) -> Result<(), ReducerError>,
+        mut write: impl FnMut(&[u8]) -> Result<(), OutputError> + Send,
+        on_event: impl FnMut(PipeEvent<'_>) + Send,
+    ) -> Result<(), ReducerError> {
+        let guard = &guard::Guard::start("".as_ref()).map_err(|error| self.system(error))?;
+        let feed = |stdin: &mut Stdin<'_>| match feed(stdin) {
+            Err(error) if is_broken_pipe(&error) => Ok(()),
+            result => result,
+        };
+        let mut buffer = vec![0; text::BATCH_BYTES];
+        let drain = move |mut stdout: &File| {
+            let len =
+                io::Read::read(&mut stdout, &mut buffer).map_err(|error| self.system(error))?;
+            write(&buffer[..len])?;
+            Ok(len > 0)
+        };
+        let host = Host { guard, container: None, is_cancelled };
+        self.exchange(self.settings.plain_command(), host, feed, drain, on_event)
+    }
+
+    /// Starts the process, and has `feed` write its stdin on this thread. On another, `drain` reads its
+    /// stdout once at each call, and returns false at the end.
+    fn exchange(
+        &self,
+        command: Command,
+        host: Host<'_>,
+        feed: impl FnOnce(&mut Stdin<'_>) -> Result<(), ReducerError>,
+        drain: impl FnMut(&File) -> Result<bool, ReducerError> + Send,
+        on_event: impl FnMut(PipeEvent<'_>) + Send,
+    ) -> Result<(), ReducerError> {
+        let signals = &Signals::default();
+        thread::scope(|scope| {
+            let _abandon_on_panic = SetOnDrop(&signals.abandoned);
+            let diagnostics = Diagnostics::new(&self.settings.reporter_prefix, on_event);
+            let (process, pipe) =
+                Process::spawn(command, host.guard).map_err(|error| self.system(error))?;
+            let reader =
+                thread::Builder::new().name("pipe-reader".into()).spawn_scoped(scope, move || {
+                    let _ended = SetOnDrop(&signals.ended);
+                    self.supervise(process, host, drain, diagnostics, signals)
+                });
+            let reader = reader.map_err(|error| self.system(error))?;
+            let outcome = || reader.join().unwrap_or_else(|panic| resume_unwind(panic));
+
+            let mut stdin = Stdin { pipe, ended: &signals.ended };
+            let fed = feed(&mut stdin);
             match fed {
                 Ok(()) => {
                     drop(stdin);
                     outcome().map(drop)
                 }
-                Err(ReducerError::Output(OutputError::Write(error)))
-                    if error.kind() == BrokenPipe =>
-                {
+                Err(error) if is_broken_pipe(&error) => {
                     signals.unread.store(true, Relaxed);
                     let stderr = outcome()?;
                     Err(PipeError::StoppedReading { program: self.program(), stderr }.into())
@@ -222,13 +266,12 @@ impl Pipe {
     fn supervise(
         &self,
         mut process: Process<'_>,
-        container: &Container<'_>,
-        mut records: impl LineHandler,
+        Host { container, is_cancelled, .. }: Host<'_>,
+        mut drain: impl FnMut(&File) -> Result<bool, ReducerError>,
         mut diagnostics: Diagnostics<'_, impl FnMut(PipeEvent<'_>)>,
         signals: &Signals,
-        is_cancelled: impl Fn() -> bool,
     ) -> Result<Vec<String>, ReducerError> {
-        let (mut stdout, mut stderr) = (LineReader::default(), LineReader::default());
+        let mut stderr = LineReader::default();
         let mut settled_at = None;
         let (mut heard_at, mut has_warned) = (Instant::now(), false);
         let succeeded = loop {
@@ -238,17 +281,21 @@ impl Pipe {
             let succeeded = process.has_succeeded();
             let [has_stdout, has_stderr] =
                 process.wait_readable().map_err(|error| self.system(error))?;
-            if has_stdout {
-                self.read(&mut process.stdout, &mut stdout, &mut records)?;
+            if let Some(pipe) = process.stdout.as_ref().filter(|_| has_stdout)
+                && !drain(pipe)?
+            {
+                process.stdout = None;
             }
-            if has_stderr {
-                self.read(&mut process.stderr, &mut stderr, &mut diagnostics)?;
+            if let Some(pipe) = process.stderr.as_ref().filter(|_| has_stderr)
+                && !self.read(pipe, &mut stderr, &mut diagnostics)?
+            {
+                process.stderr = None;
             }
             // After a success the output ends only with stdout, which a child may have inherited.
             // A child that has only stderr may still be writing a side file.
             let is_done = succeeded.is_some()
                 && process.stdout.is_none()
-                && (process.stderr.is_none() || !container.has_side_files());
+                && (process.stderr.is_none() || !container.is_some_and(Container::has_side_files));
             let has_failed = succeeded == Some(false) && self.settings.is_status_checked;
             if is_done && !has_stderr {
                 break succeeded;
@@ -278,23 +325,21 @@ impl Pipe {
         if succeeded == Some(false) && self.settings.is_status_checked {
             return Err(PipeError::Failed { program: self.program(), status, stderr }.into());
         }
-        if let Some(warning) = container.check()? {
+        if let Some(warning) = container.map_or(Ok(None), Container::check)? {
             (diagnostics.on_event)(PipeEvent::Log(&warning));
         }
         Ok(stderr)
     }
 
+    /// Reads once, and returns false at the end.
     fn read(
         &self,
-        pipe: &mut Option<File>,
+        pipe: &File,
         lines: &mut LineReader,
         handler: &mut impl LineHandler,
-    ) -> Result<(), ReducerError> {
-        let source = pipe.as_ref().expect("only an open pipe is readable");
-        if !lines.fill(source).map_err(|error| self.system(error))? {
-            *pipe = None;
-        }
-        lines.drain(handler)
+    ) -> Result<bool, ReducerError> {
+        let is_open = lines.fill(pipe).map_err(|error| self.system(error))?;
+        lines.drain(handler).map(|()| is_open)
     }
 
     fn program(&self) -> String {

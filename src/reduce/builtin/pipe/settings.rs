@@ -68,9 +68,15 @@ impl Settings {
         })
     }
 
-    pub fn command(&self, partition: u32) -> Command {
+    /// With none of Hadoop's environment.
+    pub fn plain_command(&self) -> Command {
         let mut command = Command::new(&self.program);
         command.args(&self.arguments);
+        command
+    }
+
+    pub fn command(&self, partition: u32) -> Command {
+        let mut command = self.plain_command();
         command.envs(self.environment.iter().map(|(name, value)| (name, value)));
         for name in ["mapreduce_task_partition", "mapred_task_partition"] {
             command.env(name, partition.to_string());

@@ -4,10 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use indicatif::ProgressBar;
-use ringmerge::Progress;
 use ringmerge::job::runner::Observer;
-use ringmerge::job::units::show_bytes;
-use ringmerge::report::Phase;
 
 use crate::{exit, progress, stdio};
 
@@ -41,21 +38,8 @@ impl Observer for Console {
         !self.0.is_hidden()
     }
 
-    fn progress(&self, share: f64, partition: u32, progress: &Progress) {
+    fn progress(&self, share: f64, activity: &str) {
         self.0.set_position((share * STEPS as f64) as u64);
-        self.0.set_message(format!("partition {partition}: {}", activity(progress)));
-    }
-}
-
-fn activity(progress: &Progress) -> String {
-    let Progress { maps, maps_done, fetch_failures, .. } = progress;
-    let bytes = show_bytes(progress.stored_bytes);
-    match progress.phase {
-        Phase::Queued | Phase::Fetching if *fetch_failures > 0 => {
-            format!("{maps_done} of {maps} maps, {bytes}; failed fetches: {fetch_failures}")
-        }
-        Phase::Queued | Phase::Fetching => format!("{maps_done} of {maps} maps, {bytes}"),
-        Phase::Merging => format!("merging {bytes}"),
-        Phase::Reducing | Phase::Done => format!("reducing {bytes}"),
+        self.0.set_message(activity.to_owned());
     }
 }

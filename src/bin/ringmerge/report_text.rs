@@ -1,4 +1,4 @@
-//! A reduce's report as a screen of text.
+//! A run's report as a screen of text.
 
 use std::fmt;
 
@@ -24,19 +24,33 @@ impl fmt::Display for Text<'_> {
 }
 
 impl Text<'_> {
+    fn is_of_lines(&self) -> bool {
+        self.0.job_id.is_empty()
+    }
+
     fn summary(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sums = self.0.partitions.sums();
         let Report { wall_s, cpu_s, node, .. } = self.0;
         let Snapshot { settings, io, merges, scratch, .. } = node;
-        writeln!(
-            f,
-            "Reduced  {} ({}) in {}\nFrom     {}, {}",
-            show_count(sums.records, "record"),
-            show_bytes(sums.bytes),
-            show_count(sums.groups, "group"),
-            show_count(self.0.maps as u64, "map"),
-            show_count(sums.partitions, "partition"),
-        )?;
+        let (size, inputs) = (show_bytes(sums.bytes), self.0.maps as u64);
+        if self.is_of_lines() {
+            let [lines, keys] = [(sums.records, "line"), (sums.groups, "key")]
+                .map(|(count, noun)| show_count(count, noun));
+            writeln!(
+                f,
+                "Read     {lines} with {keys}, from {} of {size}",
+                show_count(inputs, "file")
+            )?;
+        } else {
+            writeln!(
+                f,
+                "Reduced  {} ({size}) in {}\nFrom     {}, {}",
+                show_count(sums.records, "record"),
+                show_count(sums.groups, "group"),
+                show_count(inputs, "map"),
+                show_count(sums.partitions, "partition"),
+            )?;
+        }
         writeln!(
             f,
             "Speed    {wall_s:.2} s: {}/s, {} records/s; {cpu_s:.2} s of CPU ({:.1} cores)",
@@ -92,7 +106,8 @@ impl Text<'_> {
             "staged, since a server limits its connections",
         ];
         let sums = self.0.partitions.sums();
-        let counts = sums.routes.into_iter().map(|count| (count, "map output")).zip(WAYS).chain([
+        let noun = if self.is_of_lines() { "file" } else { "map output" };
+        let counts = sums.routes.into_iter().map(|count| (count, noun)).zip(WAYS).chain([
             ((sums.resumed, "connection"), "resumed"),
             ((sums.redone, "partition"), "done again staged, after one pass failed"),
         ]);
@@ -120,6 +135,7 @@ impl Text<'_> {
                 StageName::Fetch => "fetch",
                 StageName::Load => "load files",
                 StageName::Plan => "plan",
+                StageName::MemoryMerge if self.is_of_lines() => "sort, merge to disk",
                 StageName::MemoryMerge => "in-memory merge",
                 StageName::DiskMerge => "disk merge",
                 StageName::Io => "file I/O",
@@ -143,7 +159,7 @@ impl Text<'_> {
         )?;
         let latency = &self.0.node.latency;
         for (name, percentiles) in [
-            ("fetch a map output", &latency.fetch),
+            (if self.is_of_lines() { "open a file" } else { "fetch a map output" }, &latency.fetch),
             ("read a page", &latency.read),
             ("write a page", &latency.write),
             ("wait in a queue", &latency.queue_wait),

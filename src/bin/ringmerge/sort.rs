@@ -1,0 +1,68 @@
+//! `ringmerge sort` and `ringmerge merge`: lines of text, with the flags of GNU sort.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::error::{ContextKind, ErrorKind};
+use ringmerge::job::interrupt::Interrupt;
+use ringmerge::job::runner::Resources;
+use ringmerge::lines::{self, Plan, Verb, Work};
+
+use crate::reporting::Reporting;
+use crate::{descriptors, stdio, trace};
+
+const EXAMPLES: &str = "\
+The output is that of `LC_ALL=C sort -s` with the same flags. Other flags of GNU sort are refused.
+
+Examples:
+  ringmerge sort big.log.gz -o sorted.log
+  ringmerge sort -t, -k2,2nr --header sales.csv
+  ringmerge sort -t, -k1,1 --reducer sum --value 3 sales.csv
+  ringmerge merge -u day-*.txt";
+
+// To GNU sort `-h` is an order, so it must not print help and succeed.
+#[derive(clap::Args)]
+#[command(args_override_self = true, disable_help_flag = true, after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    work: Work,
+    /// Print help
+    #[arg(long, action = clap::ArgAction::Help)]
+    help: Option<bool>,
+    #[command(flatten)]
+    reporting: Reporting,
+    #[command(flatten)]
+    resources: Resources,
+    /// As --memory, but a bare number is KiB, and 25% is a share of the RAM
+    #[arg(short = 'S', long, value_name = "SIZE", value_parser = lines::buffer_size, conflicts_with = "memory")]
+    buffer_size: Vec<u64>,
+    /// As --scratch
+    #[arg(short = 'T', long, value_name = "DIR")]
+    temporary_directory: Vec<PathBuf>,
+}
+
+pub fn run(verb: Verb, args: Args, interrupt: &Interrupt) -> Result<()> {
+    let Args { work, reporting, mut resources, buffer_size, temporary_directory, .. } = args;
+    resources.memory = resources.memory.or(buffer_size.into_iter().max());
+    resources.scratch.extend(temporary_directory);
+    let plan = Plan::new(verb, &work, resources)?;
+    if work.pipe.is_none() {
+        descriptors::raise_limit();
+    }
+    let uses_terminal = plan.reads_terminal() || plan.prints() && io::stdout().is_terminal();
+    reporting.run(uses_terminal, |console, trace| {
+        let node = plan.start_node()?;
+        trace::record(trace, &node, || {
+            lines::run_plan(&plan, &node, Box::new(stdio::stdout()), console, interrupt)
+        })
+    })
+}
+
+/// If `error` is about a flag of GNU sort that we do not have, says so.
+pub fn explain(error: &clap::Error) -> Option<String> {
+    let flag = error
+        .get(ContextKind::InvalidArg)
+        .filter(|_| error.kind() == ErrorKind::UnknownArgument)?;
+    lines::unsupported_flag(&flag.to_string())
+}

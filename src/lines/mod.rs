@@ -1,0 +1,29 @@
+//! Lines of text: the verbs `sort`, `merge` and `pack`.
+//!
+//! ```text
+//!  input ─► reader ─► encoder ─┬─► sorting: a sorter ───────────┬─► print ─► output
+//!                              └─► merging: a run for each file ─┘
+//! ```
+//!
+//! The encoder makes a record of each line, whose key is in raw order. So the engine knows nothing of
+//! fields or numbers. This is the product behind the command, and no part of the library's stable API.
+
+mod encoder;
+mod flags;
+mod input;
+mod merging;
+mod output;
+mod pack;
+mod packing;
+mod plan;
+mod print;
+mod reader;
+mod run;
+mod sorting;
+mod stash;
+mod stripes;
+
+pub use flags::{Reading, Work, buffer_size, unsupported_flag};
+pub use pack::{Packed, pack};
+pub use plan::{Plan, Verb};
+pub use run::run_plan;

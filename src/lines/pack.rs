@@ -1,0 +1,60 @@
+//! Turns lines into a job directory of one map output.
+//!
+//! Invariant: the sort is stable, so a reduce sees each key's values in the order of their lines.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::encoder::{Form, Value};
+use super::flags::Reading;
+use super::packing::{Packing, unpack};
+use super::plan::{Plan, Verb};
+use super::run::Run;
+use crate::format::{Codec, Writable};
+use crate::job::NewJob;
+use crate::job::digest::Totals;
+use crate::job::error::usage;
+use crate::job::interrupt::Interrupt;
+use crate::job::runner::{Observer, Resources};
+
+/// What [`pack`] has written.
+pub struct Packed {
+    pub totals: Totals,
+    /// Lines that had no separator after their key.
+    pub keys_alone: u64,
+}
+
+/// Writes a job of `Text` keys and values to `out`.
+pub fn pack(
+    reading: &Reading,
+    (out, codec, partitions): (&Path, Codec, u32),
+    resources: Resources,
+    observer: Arc<dyn Observer>,
+    interrupt: &Interrupt,
+) -> Result<Packed> {
+    let (packing, keys) = Packing::new(reading, partitions)?;
+    let plan =
+        Plan::plain(Verb::Sort, reading, Form { keys, value: Value::Packed(packing) }, resources)?;
+    if plan.reads_terminal() {
+        return Err(usage!("name the files to pack, or pipe lines in"));
+    }
+    let node = plan.start_node()?;
+    let mut job =
+        NewJob::create(out, (Writable::Text, Writable::Text), codec, partitions, interrupt)?;
+    if !plan.form.keys.is_whole_line() {
+        job.set_order(&plan.form.keys);
+    }
+    let (run, mut totals) = (Run::new(&plan, &node, observer, interrupt), Totals::default());
+    let keys_alone = run.watched(|| {
+        let (groups, keys_alone) = run.read(|_| Ok(()))?;
+        job.write_map(0, groups, |record| {
+            totals.add(&[record.value]);
+            unpack(record.key, record.value)
+        })?;
+        Ok(keys_alone)
+    })?;
+    job.finish(1, totals)?;
+    Ok(Packed { totals, keys_alone })
+}

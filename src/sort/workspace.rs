@@ -1,0 +1,31 @@
+//! The heap in which one chunk is sorted. It is used again for the next, which spares its page faults.
+
+use super::sizes::workspace_pages;
+use crate::memory::{Charge, release};
+
+pub(super) struct Workspace {
+    /// Twice as many as `places`.
+    pub items: Vec<u64>,
+    /// Where each record is: its page's number times the size of a page, plus its offset.
+    pub places: Vec<u32>,
+    pub pages: u64,
+    _charge: Charge,
+}
+
+impl Workspace {
+    /// Makes room for `records`, and takes its price out of `charge`.
+    pub fn new(records: usize, charge: &mut Charge) -> Self {
+        let limits = *charge.account().limits();
+        let pages = workspace_pages(records, &limits);
+        let mut charge = charge.split(pages, 0);
+        charge.spend_on_heap(pages * limits.page_bytes);
+        Self { items: vec![0; 2 * records], places: vec![0; records], pages, _charge: charge }
+    }
+}
+
+impl Drop for Workspace {
+    fn drop(&mut self) {
+        release(std::mem::take(&mut self.items));
+        release(std::mem::take(&mut self.places));
+    }
+}
