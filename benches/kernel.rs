@@ -1,4 +1,4 @@
-//! The merge kernel beside `itertools::kmerge_by`: one thread, the same bytes, the same result.
+//! The merge kernel beside `itertools::kmerge_by`: one core, the same bytes, the same result.
 //!
 //! Each contender parses the records, finds the groups and reads a byte of each value. Ours also
 //! checks the order and keeps equal keys in input order; `kmerge` does neither.
@@ -68,7 +68,7 @@ fn standalone(segments: &[Bytes]) -> (Totals, Duration) {
     (totals, start.elapsed())
 }
 
-/// The final merge of a node with one thread, which runs wholly inside the iterator.
+/// The final merge of a node with one thread, and the iterator, which share one core.
 #[inline(never)]
 fn engine(node: &Node, segments: &[Bytes]) -> (Totals, Duration) {
     let (inputs, mut groups) =
@@ -83,7 +83,10 @@ fn engine(node: &Node, segments: &[Bytes]) -> (Totals, Duration) {
 }
 
 fn main() {
-    let node = Node::builder().memory(1 << 30).threads(1).scratch_limit(0).start().unwrap();
+    let mut first_core = nix::sched::CpuSet::new();
+    first_core.set(0).unwrap();
+    nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &first_core).unwrap();
+    let node = Node::builder().memory(2 << 30).threads(1).scratch_limit(0).start().unwrap();
     println!("ns for each record      kmerge   engine          Merge");
     for (workload, bytes) in [("terasort", "512m"), ("wordcount", "256m"), ("urls", "512m")] {
         for inputs in [2, 16, 128, 1024, 4096] {

@@ -8,22 +8,26 @@ use std::time::Instant;
 use ringmerge::{Job, Node, Order};
 use tempfile::TempDir;
 
+/// A job, and the flags that it is reduced with.
+struct Workload(TempDir, &'static str);
+
+/// `flags` are those of `gen`.
+fn workload(flags: &str, reduce_flags: &'static str) -> Workload {
+    let job = support::generate(flags);
+    nix::unistd::sync();
+    Workload(job, reduce_flags)
+}
+
 /// The report of one `ringmerge reduce` from local files, on `cores` alone.
-fn reduce(job: &TempDir, cores: &str, memory: &str) -> serde_json::Value {
+fn reduce(Workload(job, flags): &Workload, cores: &str, more_flags: &str) -> serde_json::Value {
     let scratch = support::temp_dir();
     let report = scratch.path().join("report.json");
     let mut command = Command::new("taskset");
-    command.args([
-        "-c",
-        cores,
-        support::COMMAND,
-        "reduce",
-        "--reducer",
-        "null",
-        "--memory",
-        memory,
-    ]);
+    command.args(["-c", cores, support::COMMAND, "reduce", "--reducer"]);
+    command.args(flags.split(' ').chain(more_flags.split_whitespace()));
+    command.arg("--output").arg(scratch.path().join("out"));
     command.arg(job.path()).arg("--scratch").arg(scratch.path()).arg("--report").arg(&report);
+    support::warm_memory();
     let start = Instant::now();
     assert!(command.status().unwrap().success());
     let process_s = start.elapsed().as_secs_f64();
@@ -33,38 +37,51 @@ fn reduce(job: &TempDir, cores: &str, memory: &str) -> serde_json::Value {
     report
 }
 
-fn terasort(flags: &str) -> TempDir {
-    let job = support::generate(&format!("--workload terasort {flags}"));
-    nix::unistd::sync();
-    job
+fn figure(report: &serde_json::Value, name: &str) -> f64 {
+    report[name].as_f64().unwrap()
 }
 
-fn two_cores_against_one(case: &str, flags: &str) {
-    let job = terasort(flags);
-    let wall_s = |cores| reduce(&job, cores, "2g")["wall_s"].as_f64().unwrap();
+/// The share of the CPU time that the partition's own thread and the planner's take.
+fn serial_share(report: &serde_json::Value) -> f64 {
+    let threads = report["threads"].as_array().unwrap().iter();
+    let parallel_s: f64 = threads
+        .filter(|thread| thread["stage"] != "plan")
+        .map(|thread| figure(thread, "cpu_s"))
+        .sum();
+    1.0 - parallel_s / figure(report, "cpu_s")
+}
+
+fn two_cores_against_one(case: &str, flags: &str, reduce_flags: &'static str) {
+    let workload = workload(&format!("--maps 128 {flags}"), reduce_flags);
+    let wall_s = |cores| figure(&reduce(&workload, cores, ""), "wall_s");
     wall_s("0,1");
-    let [one, two] = support::medians(7, [&mut || wall_s("0"), &mut || wall_s("0,1")]);
-    println!("{case}: {one:.3} s on one core, {two:.3} s on two: {:.2}x", one / two);
-}
-
-fn ten_times(case: &str, small: &str, large: &str, memory: &str) {
-    let jobs = [small, large].map(terasort);
-    let mut peaks_mib = [0, 0];
-    let [small_peak, large_peak] = &mut peaks_mib;
-    let ns_each = |job, peak_mib: &mut u64| {
-        let report = reduce(job, "0,1", memory);
-        *peak_mib = (*peak_mib).max(report["peak_rss_bytes"].as_u64().unwrap() >> 20);
-        report["wall_s"].as_f64().unwrap() * 1e9
-            / report["partitions"][0]["records"].as_f64().unwrap()
-    };
-    let [small, large] = support::medians(
-        3,
-        [&mut || ns_each(&jobs[0], small_peak), &mut || ns_each(&jobs[1], large_peak)],
+    let [one, two, serial] = support::medians(
+        7,
+        [&mut || wall_s("0"), &mut || wall_s("0,1"), &mut || {
+            serial_share(&reduce(&workload, "0,1", ""))
+        }],
     );
     println!(
-        "{case}: {small:.1} then {large:.1} ns a record: {:.2}x; peak memory {peaks_mib:?} MiB of {memory}",
-        large / small
+        "{case}: {one:.3} s on one core, {two:.3} s on two: {:.2}x; {:.1}% is serial",
+        one / two,
+        100.0 * serial
     );
+}
+
+fn ten_times(case: &str, flags: [&str; 2], reduce_flags: &'static str) {
+    let workloads = flags.map(|flags| workload(flags, reduce_flags));
+    let wall_s = |index: usize| figure(&reduce(&workloads[index], "0,1", ""), "wall_s");
+    let [small, large] = support::medians(7, [&mut || wall_s(0), &mut || wall_s(1)]);
+    println!("{case}: {small:.3} then {large:.3} s: {:.2}x", large / small);
+}
+
+fn key_fields(case: &str, flags: &str, reduce_flags: &'static str) {
+    const BY_FIELD: &str = "-D mapreduce.partition.keycomparator.options=-k1,1 -D \
+        mapreduce.job.output.key.comparator.class=org.apache.hadoop.mapred.lib.KeyFieldBasedComparator";
+    let workload = workload(&format!("--maps 128 {flags}"), reduce_flags);
+    let cpu_s = |flags| figure(&reduce(&workload, "0,1", flags), "cpu_s");
+    let [text, fields] = support::medians(5, [&mut || cpu_s(""), &mut || cpu_s(BY_FIELD)]);
+    println!("{case}: {text:.2} s of CPU as Text, {fields:.2} s by a field: {:.2}x", fields / text);
 }
 
 fn small_reduces(case: &str) {
@@ -87,29 +104,36 @@ fn small_reduces(case: &str) {
 type Case = fn(&str);
 
 fn main() {
-    let cases: [(&str, Case); 5] = [
-        ("one-partition", |case| {
-            two_cores_against_one(case, "--maps 128 --partitions 1 --bytes 1g")
-        }),
-        ("64-partitions", |case| {
-            two_cores_against_one(case, "--maps 128 --partitions 64 --bytes 1g")
+    const WORDS: &str = "--workload wordcount --bytes 512m --codec snappy";
+    const URLS: &str = "--workload urls --bytes 2g --codec lz4";
+    let cases: [(&str, Case); 12] = [
+        ("cores-fits", |case| two_cores_against_one(case, "--bytes 1g", "null --memory 2g")),
+        ("cores-spills", |case| two_cores_against_one(case, "--bytes 4g", "null --memory 512m")),
+        ("cores-words", |case| two_cores_against_one(case, WORDS, "sum --memory 256m")),
+        ("cores-urls", |case| two_cores_against_one(case, URLS, "null --memory 512m")),
+        ("cores-64-partitions", |case| {
+            two_cores_against_one(case, "--bytes 1g --partitions 64", "null --memory 2g")
         }),
         ("ten-times-the-bytes", |case| {
             ten_times(
                 case,
-                "--maps 128 --partitions 1 --bytes 400m",
-                "--maps 128 --partitions 1 --bytes 4000m",
-                "256m",
+                ["--maps 128 --bytes 400m", "--maps 128 --bytes 4000m"],
+                "null --memory 256m",
             )
         }),
         ("ten-times-the-maps", |case| {
-            ten_times(
-                case,
-                "--maps 128 --partitions 1 --bytes 1g",
-                "--maps 1280 --partitions 1 --bytes 1g",
-                "2g",
-            )
+            ten_times(case, ["--maps 128 --bytes 1g", "--maps 1280 --bytes 1g"], "null --memory 2g")
         }),
+        ("ten-times-the-partitions", |case| {
+            let flags =
+                ["--maps 128 --bytes 1g --partitions 64", "--maps 128 --bytes 1g --partitions 640"];
+            ten_times(case, flags, "null --memory 2g")
+        }),
+        ("key-fields-letters", |case| {
+            key_fields(case, "--value-size 20 --bytes 512m", "null --memory 1g")
+        }),
+        ("key-fields-words", |case| key_fields(case, WORDS, "sum --memory 1g")),
+        ("key-fields-urls", |case| key_fields(case, URLS, "null --memory 1g")),
         ("small-reduces", small_reduces),
     ];
     cases

@@ -74,3 +74,12 @@ pub fn medians<const N: usize>(
         figures[figures.len() / 2]
     })
 }
+
+/// Touches and frees 768 MiB of huge pages. A virtual machine's first touch of a page can cost ten times as much as a
+/// later one.
+pub fn warm_memory() {
+    let node = ringmerge::Node::builder().memory(2 << 30).scratch_limit(0).start().unwrap();
+    let (inputs, _groups) = node.reduce(&ringmerge::Job::new(ringmerge::Order::raw()), 2).unwrap();
+    let (mut writer, value) = (inputs.writer(0).unwrap(), vec![0; 1 << 16]);
+    (0..12 << 10).for_each(|_| writer.push(b"", &value).unwrap());
+}

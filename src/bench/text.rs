@@ -211,7 +211,7 @@ impl Resource {
             Self::Network => "network",
             Self::Scratch => "scratch device",
             Self::Reducer => "reducer",
-            Self::LastMerge => "last merge level",
+            Self::LastMerge => "cutting slabs",
             Self::Thread => "busiest thread",
             Self::MemoryCopy => "memory copy",
         }
@@ -227,7 +227,7 @@ fn stage_name(stage: StageName) -> &'static str {
         StageName::DiskMerge => "disk merge",
         StageName::Io => "file I/O",
         StageName::FinalMerge => "final merge",
-        StageName::Iterator => "last level",
+        StageName::Iterator => "cut",
         StageName::Reducer => "reducer",
     }
 }

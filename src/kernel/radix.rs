@@ -1,8 +1,8 @@
 //! A stable sort of keys that are at hand, by five bytes at a time. Performs no I/O.
 //!
 //! An *item* is a key's index under one of its *digits*, so most of the work is sorting integers
-//! that lie side by side. Only keys that tie on a digit are looked at again, and then whatever they
-//! all share is skipped.
+//! that lie side by side. Only keys that tie on a digit are looked at again, and a long prefix that
+//! they all share is skipped.
 //!
 //! ```text
 //!  63                        24 23    21 20       0
@@ -23,6 +23,11 @@ const DEPTH_MAX: usize = HEAD_BYTES - 2 * DIGIT_BYTES;
 
 /// With fewer items, counting them into buckets costs more than it saves.
 const COUNTED_ITEMS_MIN: usize = 1024;
+
+/// Keys by their indices.
+pub(crate) trait Keys<'a>: Copy {
+    fn get(self, index: usize) -> Key<'a>;
+}
 
 /// The digit of a key that goes on with the big-endian `bytes`, of which `len` or more are its own.
 #[inline(always)]
@@ -48,21 +53,25 @@ pub(crate) fn sort<'a>(
     items: &mut [u64],
     spare: &mut [u64],
     coder: &impl Coder,
-    key: impl Fn(usize) -> Key<'a>,
+    keys: impl Keys<'a>,
 ) {
     assert!(items.len() <= ITEMS_MAX);
     items.iter_mut().zip(0..).for_each(|(item, index)| *item = index);
     // Items that are sorted by a digit and not yet searched for ties, and where their next digit starts.
     let mut levels: Vec<(Range<usize>, usize)> = Vec::new();
-    let mut tied = Some((0..items.len(), 0)).filter(|_| items.len() > 1);
+    let (mut tied, mut len_before) =
+        (Some((0..items.len(), 0)).filter(|_| items.len() > 1), items.len());
     while let Some((range, depth)) = tied.take().or_else(|| next_tie(items, &mut levels)) {
         let items = &mut items[range.clone()];
-        let Some(depth) = shared_bytes(items, depth, coder, &key) else {
-            sort_by_comparing(items, coder, &key);
+        // Looking for shared bytes takes a pass too. It pays where the last digit has parted no keys.
+        let is_stalled = std::mem::replace(&mut len_before, items.len()) == items.len();
+        let depth = if is_stalled { shared_bytes(items, depth, coder, keys) } else { Some(depth) };
+        let Some(depth @ ..DEPTH_MAX) = depth else {
+            sort_by_comparing(items, coder, keys);
             continue;
         };
         for item in &mut *items {
-            *item = coder.digit(key(index(*item)), depth) | index(*item) as u64;
+            *item = coder.digit(keys.get(index(*item)), depth) | index(*item) as u64;
         }
         sort_integers(items, &mut spare[..range.len()]);
         levels.push((range, depth + DIGIT_BYTES));
@@ -89,28 +98,28 @@ fn next_tie(
     None
 }
 
-/// How many bytes all keys share, given that they share `depth`. `None` if digits cannot sort them.
+/// How many bytes all keys share, given that they share `depth`. `None` if the order has no digits.
 #[inline(always)]
 fn shared_bytes<'a>(
     items: &[u64],
     depth: usize,
     coder: &impl Coder,
-    key: impl Fn(usize) -> Key<'a>,
+    keys: impl Keys<'a>,
 ) -> Option<usize> {
-    let (first, mut shared) = (key(index(items[0])), DEPTH_MAX.max(depth));
+    let (first, mut shared) = (keys.get(index(items[0])), DEPTH_MAX.max(depth));
     // The last key is the likeliest to differ from the first.
     for &item in items[1..].iter().rev() {
-        shared = coder.shared_bytes(first, key(index(item)), depth..shared)?;
+        shared = coder.shared_bytes(first, keys.get(index(item)), depth..shared)?;
         if shared == depth {
             break;
         }
     }
-    (shared < DEPTH_MAX).then_some(shared)
+    Some(shared)
 }
 
 #[inline(never)]
-fn sort_by_comparing<'a>(items: &mut [u64], coder: &impl Coder, key: impl Fn(usize) -> Key<'a>) {
-    let order = |a, b| coder.order(key(index(a)), key(index(b)));
+fn sort_by_comparing<'a>(items: &mut [u64], coder: &impl Coder, keys: impl Keys<'a>) {
+    let order = |a, b| coder.order(keys.get(index(a)), keys.get(index(b)));
     items.iter_mut().for_each(|item| *item = index(*item) as u64);
     items.sort_unstable_by(|&a, &b| order(a, b).then(a.cmp(&b)));
     for at in 1..items.len() {

@@ -76,16 +76,7 @@ impl Chunk {
             find_places(&pages, page_shift, places, coder)
                 .map_err(|key| wrong_type(writer, key, &rules.order))?;
             let records = Places { pages, places, page_shift };
-            radix::sort(
-                items,
-                spare,
-                coder,
-                #[inline(always)]
-                |index| {
-                    let key = records.get(index).key();
-                    key.skip(coder.prefix_bytes(key).expect("the key was checked"))
-                },
-            );
+            radix::sort(items, spare, coder, (&records, coder));
             records
         });
         Ok(Sorted { records, items, rules })
@@ -136,6 +127,14 @@ impl<'a> Places<'a> {
     #[inline(always)]
     fn get(&self, index: usize) -> Stored<'a> {
         Stored::at(self.bytes_from(index))
+    }
+}
+
+impl<'a, C: Coder> radix::Keys<'a> for (&Places<'a>, &C) {
+    #[inline(always)]
+    fn get(self, index: usize) -> Key<'a> {
+        let key = self.0.get(index).key();
+        key.skip(self.1.prefix_bytes(key).expect("the key was checked"))
     }
 }
 

@@ -34,7 +34,7 @@ pub struct Figures {
     pub shuffle_bytes: f64,
     pub stage_cpu_s: Vec<(StageName, f64)>,
     pub busiest_thread: (String, f64),
-    /// Each has a thread for the last merge level and the reducer.
+    /// Each has a thread that cuts slabs and runs the reducer.
     pub concurrent_reduces: usize,
     pub scratch_written_bytes: f64,
     pub scratch_read_bytes: f64,
@@ -164,7 +164,7 @@ impl Figures {
         self.load(
             resource,
             merge_s + reducer_s,
-            format!("one thread: {merge_s:.2} s merge, {reducer_s:.2} s reducer"),
+            format!("one thread: {merge_s:.2} s cutting, {reducer_s:.2} s reducer"),
         )
     }
 
