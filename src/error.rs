@@ -77,6 +77,12 @@ pub enum Error {
     )]
     ServerFull { map: u32, host: String },
 
+    /// The network loses packets under the many connections of [`OnePass::Auto`](crate::OnePass::Auto).
+    #[error(
+        "{connections} connections have lost packets, which makes one pass slow; stage the map outputs"
+    )]
+    Congested { connections: u32 },
+
     /// The [`Inputs`](crate::Inputs) were dropped before every map had a source.
     #[error("map {map} was never delivered ({missing} missing in all); add or skip every map")]
     MissingMap { map: u32, missing: u32 },

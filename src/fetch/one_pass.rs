@@ -32,6 +32,8 @@ pub enum OnePass {
     #[default]
     Never,
     /// Those that are larger than the buffers that it takes, as far as memory and descriptors allow.
+    /// Where the network or a server makes staging the better way, the reduce soon fails with
+    /// [`Error::Congested`](crate::Error::Congested) or [`Error::ServerFull`](crate::Error::ServerFull).
     Auto,
     /// Small ones too.
     Always,

@@ -191,6 +191,9 @@ impl Caller {
             return census.note("a one-pass reduce is to be redone");
         }
         let is_expected = match &error {
+            Error::Congested { .. } => {
+                spec.one_pass == OnePass::Auto && spec.hosts.iter().any(|host| host.loses_packets)
+            }
             Error::ServerFull { .. } => spec.one_pass == OnePass::Auto,
             Error::Cancelled if matches!(spec.habit, Habit::CancelsAt(_)) => true,
             Error::Combiner(_) => spec.combiner == Some(Combiner::Fails),

@@ -99,6 +99,7 @@ pub struct Host {
     pub connections_max: Option<usize>,
     /// It closes a connection that has not been read for this long.
     pub idle_for_max: Option<Duration>,
+    pub loses_packets: bool,
     pub connections: Rc<()>,
 }
 
@@ -293,7 +294,9 @@ impl Network for Rc<Cluster> {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
         self.open_sockets.set(self.open_sockets.get() + 1);
+        let loses_packets = self.hosts.borrow()[host].loses_packets;
         Ok(Connection {
+            loses_packets,
             cluster: Rc::clone(self),
             reply: self.reply(str::from_utf8(&request).unwrap(), mishap, sickness.is_some()).into(),
             latency_us,
@@ -355,6 +358,7 @@ pub struct Connection {
     opened_at: Duration,
     _place: Option<Rc<()>>,
     idle_for_max: Option<Duration>,
+    loses_packets: bool,
     /// When it was last read, if it is being held for a merge.
     read_at: Option<Duration>,
 }
@@ -382,6 +386,10 @@ impl Socket for Connection {
         self.reply.advance(len);
         self.read_at = self.read_at.map(|_| world.now());
         (page, Ok(()))
+    }
+
+    fn has_lost_packets(&self) -> bool {
+        self.loses_packets
     }
 
     fn limit_buffer(&mut self, _: u64) {

@@ -330,6 +330,7 @@ impl ReduceSpec {
             down_for: Duration::from_millis(if rng.u8(..20) == 0 { rng.u64(..10_000) } else { 0 }),
             connections_max: (rng.u8(..8) == 0).then(|| rng.usize(1..6)),
             idle_for_max: (rng.u8(..4) == 0).then(|| moment(rng) + Duration::from_micros(5000)),
+            loses_packets: rng.u8(..3) == 0,
             ..Host::with_mishaps(skewed(rng, mishaps_max) as u32, maps_can_rerun)
         };
         let hosts = (0..host_count).map(host).collect();

@@ -78,9 +78,9 @@ impl Fetcher {
             self.feed.deliver(arrival, &self.meter).await;
             // A reduce learns that no more maps can come when its last feed is dropped.
             drop(self);
-            stream.serve(requests, &network).await;
+            let outcome = stream.serve(requests, &network).await;
             drop(descriptor);
-            Ok(())
+            outcome
         };
         signal.guard(hold).await;
     }

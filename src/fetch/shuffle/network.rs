@@ -50,4 +50,7 @@ pub(crate) trait Socket {
 
     /// Keeps the kernel from buffering more than about `bytes` for this socket.
     fn limit_buffer(&mut self, bytes: u64);
+
+    /// Whether packets have been lost on their way here.
+    fn has_lost_packets(&self) -> bool;
 }

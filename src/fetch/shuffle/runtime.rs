@@ -244,6 +244,26 @@ impl Socket for Connection {
             let _ = SockRef::from(&self.low_water.fd()).set_recv_buffer_size(bytes as usize / 2);
         }
     }
+
+    /// A receiver sees a loss as the packets that overtake it. Linux has counted those since 5.4.
+    fn has_lost_packets(&self) -> bool {
+        const REORDERED_PACKETS_MAX: u32 = 16;
+        let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+        // SAFETY: the structure is all integers, and the pointer and length describe it. What the
+        // kernel does not fill in stays zero.
+        let info = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            libc::getsockopt(
+                self.low_water.fd,
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &raw mut len,
+            );
+            info
+        };
+        info.tcpi_rcv_ooopack > REORDERED_PACKETS_MAX
+    }
 }
 
 impl Stream {

@@ -1,7 +1,7 @@
 //! Passes what the caller says of its maps to the scheduler, and wakes the fetchers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 use event_listener::Event;
 use parking_lot::Mutex;
@@ -21,6 +21,8 @@ pub(crate) struct Session {
     pub(super) tally: Arc<Tally>,
     /// How many more fetchers may be started to open connections for one pass.
     spare_fetchers: AtomicUsize,
+    /// How many one-pass connections have lost packets at their start.
+    lossy_connections: AtomicU32,
 }
 
 impl Session {
@@ -41,6 +43,7 @@ impl Session {
             changed: Event::new(),
             tally,
             spare_fetchers,
+            lossy_connections: 0.into(),
         })
     }
 
@@ -52,6 +55,18 @@ impl Session {
                 .fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1))
                 .is_ok(),
         )
+    }
+
+    /// Fails once many connections have lost packets. A merge in one pass waits out each connection's
+    /// retransmission timeouts in turn, while staging keeps the link busy with the others.
+    pub(super) fn note_loss(&self) -> Result<()> {
+        let (lossy, held) =
+            (self.lossy_connections.fetch_add(1, Relaxed) + 1, self.tally.get().routes.one_pass);
+        if lossy >= (held / 8).max(8) {
+            Err(Error::Congested { connections: lossy })
+        } else {
+            Ok(())
+        }
     }
 
     pub fn announce(&self, map: u32, host: &str, attempt: String) -> Result<()> {

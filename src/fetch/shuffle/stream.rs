@@ -5,10 +5,12 @@
 //!
 //! Invariant: the last page is given only once the whole map output has matched its checksum.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crc32fast::Hasher;
+use futures_lite::FutureExt;
 
 use super::network::{Network, Socket};
 use super::reply::ReplyReader;
@@ -26,6 +28,11 @@ const BACKOFF_MAX: Duration = Duration::from_secs(5);
 
 /// A merge needs all of its connections at once, so it may wait in vain for a server that is full.
 const FULL_FOR_MAX: Duration = Duration::from_secs(2);
+
+/// A stream looks for lost packets before its first pages and while it waits for the merge, when
+/// starting again costs little.
+const LOOKS_FOR_LOSS: u32 = 8;
+const FIRST_LOOK_AFTER: Duration = Duration::from_millis(10);
 
 /// Which map output a stream reads.
 pub(super) struct Origin {
@@ -71,18 +78,39 @@ impl<S: Socket> Stream<S> {
         }
     }
 
-    /// Fills pages until the map output has ended, or its merge has.
-    pub async fn serve(mut self, requests: PageRequests, network: &impl Network<Socket = S>) {
-        while self.left_bytes() > 0
-            && let Some((page, reply)) = requests.next().await
-        {
+    /// Fills pages until the map output has ended, or its merge has. Fails only if the network is too
+    /// congested for one pass. Any other error goes to the merge.
+    pub async fn serve(
+        mut self,
+        requests: PageRequests,
+        network: &impl Network<Socket = S>,
+    ) -> Result<()> {
+        let mut looks = if self.origin.can_be_staged { 0..LOOKS_FOR_LOSS } else { 0..0 };
+        while self.left_bytes() > 0 {
+            let mut request = pin!(requests.next());
+            let request = loop {
+                let Some(look) = looks.next() else { break request.await };
+                if self.connection.as_ref().is_some_and(|(socket, _)| socket.has_lost_packets()) {
+                    self.session.note_loss()?;
+                    looks = 0..0;
+                }
+                let pause = async {
+                    network.sleep(FIRST_LOOK_AFTER * (1 << look)).await;
+                    None
+                };
+                if let Some(request) = async { Some(request.as_mut().await) }.or(pause).await {
+                    break request;
+                }
+            };
+            let Some((page, reply)) = request else { break };
             let filled = self.meter.clone().task(self.fill(page, network)).await;
             let has_failed = filled.is_err();
             reply.send(filled);
             if has_failed {
-                return;
+                break;
             }
         }
+        Ok(())
     }
 
     /// How much of the body the merge has not been given.

@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -60,6 +61,7 @@ pub fn run_plan(
         files: plan.files.as_ref().map(create).transpose()?,
         stdout: Arc::new(Turns::new(stdout, numbers.start)),
         watch: Arc::new(Watch::new(numbers.len(), observer)),
+        is_congested: false.into(),
     };
     let stop = run.stopper();
     let _hook = interrupt.on_signal(move || stop(anyhow!("interrupted")));
@@ -97,6 +99,8 @@ struct Run<'a> {
     files: Option<OutputDir>,
     stdout: Arc<Turns<Box<dyn Write + Send>>>,
     watch: Arc<Watch>,
+    /// Once one partition has found the network so, the later ones are staged from their start.
+    is_congested: AtomicBool,
 }
 
 impl Run<'_> {
@@ -130,7 +134,9 @@ impl Run<'_> {
     fn start_next(&self, waiting: &Mutex<Range<u32>>) -> Option<(u32, Started)> {
         let mut waiting = waiting.lock();
         let partition = waiting.next().filter(|_| !self.watch.has_stopped())?;
-        Some((partition, self.start(partition, self.tuning.one_pass(self.plan))))
+        let is_congested = self.is_congested.load(Relaxed);
+        let one_pass = if is_congested { OnePass::Never } else { self.tuning.one_pass(self.plan) };
+        Some((partition, self.start(partition, one_pass)))
     }
 
     fn start(&self, partition: u32, one_pass: OnePass) -> Started {
@@ -138,7 +144,7 @@ impl Run<'_> {
             .reduce(&self.job(partition).one_pass(one_pass), self.plan.job.maps.list.len() as u32)
     }
 
-    /// If a try in one pass fails on what may be damage in transit, a staged one follows.
+    /// If a try in one pass fails on the network or on what may be damage in transit, a staged one follows.
     fn partition(&self, partition: u32, reduce: Started) -> Result<PartitionReport> {
         let mut report = PartitionReport { partition, ..PartitionReport::default() };
         let (started, mut outcome) = (Instant::now(), Ok(()));
@@ -155,6 +161,9 @@ impl Run<'_> {
                         && may_pass(error) =>
                 {
                     report.redone_after = Some(error.to_string());
+                    let is_congested =
+                        matches!(error, ReducerError::Input(Error::Congested { .. }));
+                    self.is_congested.fetch_or(is_congested, Relaxed);
                 }
                 _ => break,
             }
@@ -332,6 +341,7 @@ fn may_pass(error: &ReducerError) -> bool {
                     | Error::CodecTooLarge { .. }
                     | Error::Combiner(_)
                     | Error::ServerFull { .. }
+                    | Error::Congested { .. }
             )
     )
 }
