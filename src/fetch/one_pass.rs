@@ -47,6 +47,7 @@ pub(crate) struct Gate {
     /// How many map outputs have been turned away.
     staged: AtomicUsize,
     /// The servers to which a connection is being held.
+    #[cfg_attr(not(feature = "net"), expect(dead_code))]
     hosts: Mutex<HashSet<Arc<str>>>,
     /// Set once one of those has refused another connection.
     server_is_full: OnceCell<()>,
@@ -56,6 +57,7 @@ pub(crate) struct Gate {
 pub(super) struct Pass {
     pub descriptor: SemaphoreGuardArc,
     /// What the kernel may buffer for its connection.
+    #[cfg_attr(not(feature = "net"), expect(dead_code))]
     pub socket_bytes: u64,
     pub place: Place,
 }

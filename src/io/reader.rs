@@ -29,7 +29,6 @@ pub(crate) enum Piece {
     /// Left in a local map output.
     File(Box<FileRange>),
     /// Still on its server, behind an open connection.
-    #[cfg_attr(not(feature = "net"), expect(dead_code))]
     Stream(Box<Stream>),
     /// All of a stream, which a reader makes as it is needed.
     Pulled(Box<Pulled>),

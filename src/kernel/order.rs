@@ -95,17 +95,18 @@ impl Order {
 
     /// Appends the bytes that stand for `key` in a sort key. Returns false if it is not of this order's type.
     pub(crate) fn append_sort_key(&self, key: &[u8], out: &mut Vec<u8>) -> bool {
-        let mut append = |bytes: &[u8]| out.extend_from_slice(bytes);
-        match &self.0 {
-            Kind::Raw(_) | Kind::Custom(_) => Some(key).map(append),
-            Kind::Text => Writable::Text.payload(key).map(append),
-            Kind::Bytes => Writable::Bytes.payload(key).map(append),
+        let number;
+        let bytes = match &self.0 {
+            Kind::Raw(_) | Kind::Custom(_) => Some(key),
+            Kind::Text => Writable::Text.payload(key),
+            Kind::Bytes => Writable::Bytes.payload(key),
             Kind::Numbers(numbers) => {
-                numbers.value(Key::exact(key)).map(|value| append(&value.to_be_bytes()))
+                number = numbers.value(Key::exact(key)).map(u64::to_be_bytes);
+                number.as_ref().map(|bytes| &bytes[..])
             }
             Kind::KeyFields(..) => unreachable!("key fields make their own sort keys"),
-        }
-        .is_some()
+        };
+        bytes.map(|bytes| out.extend_from_slice(bytes)).is_some()
     }
 
     /// The order of sort keys that each start with `prefix_bytes` which sort as they are.

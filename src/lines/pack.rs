@@ -50,7 +50,8 @@ pub fn pack(
     let keys_alone = run.watched(|| {
         let (groups, keys_alone) = run.read(|_| Ok(()))?;
         job.write_map(0, groups, |record| {
-            totals.add(&[record.value]);
+            (totals.records, totals.bytes) =
+                (totals.records + 1, totals.bytes + record.value.len() as u64);
             unpack(record.key, record.value)
         })?;
         Ok(keys_alone)

@@ -18,7 +18,6 @@ pub(crate) enum Wait {
     Pages,
     Output,
     Disk,
-    #[cfg_attr(not(feature = "net"), expect(dead_code))]
     Network,
 }
 

@@ -19,7 +19,7 @@ use super::workspace::Workspace;
 use crate::error::{Error, Result};
 use crate::fetch::{Arrival, Feed, Intake, MAPS_MAX};
 use crate::io::{Keep, Piece, Spool};
-use crate::memory::{Charge, Room};
+use crate::memory::{Account, Charge, Room};
 use crate::merge::{Combining, Layout, RUN_END, Rules, Segment};
 use crate::report::{Tally, Wait};
 use crate::task::Stage;
@@ -80,6 +80,20 @@ impl Drop for Claim {
         self.0.pages.fetch_sub(self.1, SeqCst);
         self.0.changed.notify(usize::MAX);
     }
+}
+
+type Granted = (Charge, Claim, Sizes);
+
+/// What a writer that wants memory does next.
+enum Step {
+    Granted(Granted),
+    TooLarge,
+    AwaitSpill(Claim, Sizes),
+    AwaitSort,
+    /// If there is nothing to free, either the memory overflows or other writers have claimed it.
+    FreeSome {
+        or_spill: bool,
+    },
 }
 
 impl Staging {
@@ -143,7 +157,7 @@ impl Staging {
         records: usize,
     ) -> Result<()> {
         let bytes = parts.iter().map(|part| part.len()).sum();
-        let mut granted: Option<(Charge, Claim, Sizes)> = None;
+        let mut granted: Option<Granted> = None;
         loop {
             let missing_pages = {
                 let mut open = slot.open.lock();
@@ -198,52 +212,58 @@ impl Staging {
     ///
     /// A chunk takes over twice the memory that its run will. So the planner is asked to spill only
     /// once sorting chunks early would free little.
-    async fn acquire(
-        self: &Arc<Self>,
-        pages: u64,
-        intake: &Intake,
-    ) -> Result<Option<(Charge, Claim, Sizes)>> {
+    async fn acquire(self: &Arc<Self>, pages: u64, intake: &Intake) -> Result<Option<Granted>> {
         let (account, meter) = (&intake.account, &self.stage.meter);
         loop {
             let (changed, room) = (self.claims.changed.listen(), account.room());
-            let (sizes, claim, is_sorting, overflows) = {
-                let state = self.state.lock();
-                let sizes = Sizes::new(&room, &self.rules.limits, state.open_writers);
-                let claim = (self.staged_pages(&state) + pages <= sizes.staged_pages).then(|| {
-                    self.claims.pages.fetch_add(pages, SeqCst);
-                    Claim(Arc::clone(&self.claims), pages)
-                });
-                (sizes, claim, state.sorting > 0, state.overflows)
-            };
-            if pages > sizes.staged_pages {
-                return Ok(None);
-            }
-            let Some(claim) = claim else {
-                if is_sorting || !self.free_some()? {
-                    meter.wait(Wait::Output, changed).await;
+            match self.next_step(pages, &room, account) {
+                Step::Granted(granted) => return Ok(Some(granted)),
+                Step::TooLarge => return Ok(None),
+                Step::AwaitSpill(claim, sizes) => {
+                    let can_succeed = |room: &Room| {
+                        let state = self.state.lock();
+                        self.staged_pages(&state) <= self.sizes(room, &state).staged_pages
+                    };
+                    if let Some(charge) =
+                        meter.wait(Wait::Pages, account.data(pages, can_succeed)).await
+                    {
+                        return Ok(Some((charge, claim, sizes)));
+                    }
                 }
-                continue;
-            };
-            let can_succeed = |room: &Room| {
-                let state = self.state.lock();
-                self.staged_pages(&state)
-                    <= Sizes::new(room, &self.rules.limits, state.open_writers).staged_pages
-            };
-            let charge = match overflows {
-                true => meter.wait(Wait::Pages, account.data(pages, can_succeed)).await,
-                false => account.try_data(pages),
-            };
-            if let Some(charge) = charge {
-                return Ok(Some((charge, claim, sizes)));
-            }
-            if is_sorting && !overflows {
-                meter.wait(Wait::Output, changed).await;
-            } else if !overflows {
-                let holds_much = self.staged_pages(&self.state.lock()) > sizes.capacity_pages / 16;
-                let has_freed = holds_much && self.free_some()?;
-                self.state.lock().overflows |= !has_freed;
+                Step::FreeSome { .. } if self.free_some()? => {}
+                Step::FreeSome { or_spill: true } => self.state.lock().overflows = true,
+                Step::FreeSome { or_spill: false } | Step::AwaitSort => {
+                    meter.wait(Wait::Output, changed).await
+                }
             }
         }
+    }
+
+    fn next_step(&self, pages: u64, room: &Room, account: &Account) -> Step {
+        let mut state = self.state.lock();
+        let (sizes, staged_pages) = (self.sizes(room, &state), self.staged_pages(&state));
+        let claim = || {
+            self.claims.pages.fetch_add(pages, SeqCst);
+            Claim(Arc::clone(&self.claims), pages)
+        };
+        if pages > sizes.staged_pages {
+            return Step::TooLarge;
+        }
+        let is_within = staged_pages + pages <= sizes.staged_pages;
+        if is_within && let Some(charge) = account.try_data(pages) {
+            return Step::Granted((charge, claim(), sizes));
+        }
+        state.overflows |=
+            is_within && state.sorting == 0 && staged_pages <= sizes.capacity_pages / 16;
+        match (is_within && state.overflows, state.sorting) {
+            (true, _) => Step::AwaitSpill(claim(), sizes),
+            (false, 0) => Step::FreeSome { or_spill: is_within },
+            (false, _) => Step::AwaitSort,
+        }
+    }
+
+    fn sizes(&self, room: &Room, state: &State) -> Sizes {
+        Sizes::new(room, &self.rules.limits, state.open_writers)
     }
 
     fn staged_pages(&self, state: &State) -> u64 {
