@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::fields::FieldCheck;
 use super::packing::Packing;
 use super::reader::BadLine;
 use super::stash::{self, Entry, Stash};
@@ -39,14 +40,12 @@ impl Form {
         matches!(self.value, Value::Line) && self.keys.is_whole_line()
     }
 
-    /// How many fields of a CSV line decide a total. Zero for other lines.
-    fn csv_fields(&self) -> usize {
-        let key_fields =
-            self.keys.keys.iter().map(|key| key.end.map_or(key.start.field - 1, |end| end.field));
-        match (self.keys.separator, &self.value) {
-            (Some(b',' | b';'), Value::One) => key_fields.fold(0, usize::max),
-            (Some(b',' | b';'), Value::Field(field)) => key_fields.fold(*field, usize::max),
-            _ => 0,
+    fn field_check(&self) -> Option<FieldCheck> {
+        match &self.value {
+            Value::Line => None,
+            Value::One => Some(FieldCheck::new(&self.keys, None)),
+            Value::Field(field) => Some(FieldCheck::new(&self.keys, Some(*field))),
+            Value::Packed(packing) => Some(packing.field_check()),
         }
     }
 }
@@ -56,25 +55,20 @@ pub(super) struct Encoder {
     form: Arc<Form>,
     pub stash: Arc<Stash>,
     is_plain: bool,
-    csv_fields: usize,
+    pub field_check: Option<FieldCheck>,
     key: Vec<u8>,
     value: Vec<u8>,
-    /// How many packed lines had no separator.
-    pub keys_alone: u64,
 }
 
 impl Encoder {
     pub fn new(form: Arc<Form>, stash: Arc<Stash>) -> Self {
-        let (is_plain, csv_fields) = (form.is_plain(), form.csv_fields());
-        Self {
-            form,
-            stash,
-            is_plain,
-            csv_fields,
-            key: Vec::new(),
-            value: Vec::new(),
-            keys_alone: 0,
-        }
+        let (is_plain, field_check) = (form.is_plain(), form.field_check());
+        Self { form, stash, is_plain, field_check, key: Vec::new(), value: Vec::new() }
+    }
+
+    /// Passes on what it has noticed about its lines.
+    pub fn finish(&mut self) {
+        self.field_check.iter_mut().for_each(FieldCheck::flush);
     }
 
     /// Gives the line's key and value to `take`.
@@ -104,9 +98,7 @@ impl Encoder {
         let (keys, mut keyed) = (&self.form.keys, line);
         self.key.clear();
         self.value.clear();
-        if self.csv_fields > 0 && memchr::memchr(b'"', line).is_some() {
-            check_quotes(line, keys, self.csv_fields)?;
-        }
+        self.field_check.iter_mut().try_for_each(|fields| fields.check(line))?;
         match &self.form.value {
             Value::Line => {}
             Value::One => self.value.push(1),
@@ -114,7 +106,6 @@ impl Encoder {
                 Writable::Text.serialize(number_in(line, keys, *number)?, &mut self.value)
             }
             Value::Packed(packing) => {
-                self.keys_alone += u64::from(packing.is_key_alone(line));
                 keyed = packing.split(line, &mut self.value);
                 self.key.extend(packing.partition(keyed, keys).to_be_bytes());
             }
@@ -161,23 +152,7 @@ fn number_in<'a>(line: &'a [u8], keys: &LineKeys, number: usize) -> Result<&'a [
         return Ok(field);
     }
     Err(BadLine(format!(
-        "field {number} is {}, and not a number such as 12, -3.5 or 1e-05 (see -t, --value, --header)",
+        "field {number} is {}, and not a number of at most 400 digits such as 12, -3.5 or 1e-05 (see -t, --value, --header)",
         quote(field)
     )))
-}
-
-/// Fails if a separator inside quotes shifts one of the first `fields`, which would give a wrong total.
-#[cold]
-fn check_quotes(line: &[u8], keys: &LineKeys, fields: usize) -> Result<(), BadLine> {
-    let is_cut = |field: &[u8]| {
-        field.starts_with(b"\"") && field.iter().filter(|&&byte| byte == b'"').count() % 2 == 1
-    };
-    match line.split(|&byte| Some(byte) == keys.separator).take(fields).position(is_cut) {
-        None => Ok(()),
-        Some(index) => Err(BadLine(format!(
-            "field {} has a separator or a line break inside quotes, and -t knows no quoting; \
-             convert the file to tab-separated fields",
-            index + 1
-        ))),
-    }
 }

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::format::{Codec, DecodeReader};
+use crate::format::{Codec, DecodeReader, FormatError};
 use crate::job::error::usage;
 
 const COMPRESSED_BUFFER_BYTES: usize = 32 << 10;
@@ -76,6 +76,15 @@ impl Input {
             return Err(usage!("{name} is a directory; name the files in it"));
         }
         input.codec = codec_of(path)?;
+        if metadata.is_file()
+            && metadata.len() == 0
+            && matches!(input.codec, Codec::Gzip | Codec::Zstd | Codec::Bzip2)
+        {
+            anyhow::bail!(
+                "{name} has no bytes, which no {} file does; it has been cut short",
+                input.codec
+            );
+        }
         let mut head = Vec::new();
         if metadata.is_file() {
             let head_bytes = if input.codec == Codec::None { 0 } else { 32 };
@@ -153,6 +162,25 @@ impl Input {
             }
             _ => Ok(file),
         }
+    }
+}
+
+/// An error in reading a file, in terms of files and not of a Hadoop job.
+pub(super) fn explain(error: io::Error) -> anyhow::Error {
+    match error.downcast() {
+        Ok(FormatError::Corrupt { codec, reason }) => {
+            anyhow!("it is damaged, or no {codec} file ({reason})")
+        }
+        Ok(FormatError::Truncated(codec)) => {
+            anyhow!("its {codec} data ends early, so it has been cut short")
+        }
+        Ok(FormatError::StateTooLarge { codec, .. }) => {
+            anyhow!(
+                "a later {codec} stream in it needs more memory than its first; decompress it into a pipe"
+            )
+        }
+        Ok(error) => error.into(),
+        Err(error) => error.into(),
     }
 }
 

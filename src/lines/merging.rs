@@ -112,7 +112,7 @@ impl Batch {
 #[cold]
 fn unsorted(line: &[u8]) -> anyhow::Error {
     let problem = format!(
-        "{} belongs before the line above it; sort the file with the same flags first (GNU sort needs LC_ALL=C)",
+        "{} belongs before the line above it; sort the file by the same keys first (GNU sort needs LC_ALL=C; without -t, a reducer's keys have `b`)",
         quote(line)
     );
     BadLine(format!("the file is not sorted: {problem}")).into()
@@ -133,6 +133,7 @@ impl Read for Run {
             let has_more = lines
                 .read_some(|line| encoder.encode(line, |key, value| batch.push(line, key, value)));
             if !has_more.map_err(|error| io::Error::other(format!("{error:#}")))? {
+                encoder.finish();
                 batch.bytes.extend(RUN_END);
                 self.has_ended = true;
             }

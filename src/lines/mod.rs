@@ -9,6 +9,7 @@
 //! fields or numbers. This is the product behind the command, and no part of the library's stable API.
 
 mod encoder;
+mod fields;
 mod flags;
 mod input;
 mod merging;
@@ -24,6 +25,6 @@ mod stash;
 mod stripes;
 
 pub use flags::{Reading, Work, buffer_size, unsupported_flag};
-pub use pack::{Packed, pack};
+pub use pack::pack;
 pub use plan::{Plan, Verb};
 pub use run::run_plan;

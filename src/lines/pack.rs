@@ -19,13 +19,6 @@ use crate::job::error::usage;
 use crate::job::interrupt::Interrupt;
 use crate::job::runner::{Observer, Resources};
 
-/// What [`pack`] has written.
-pub struct Packed {
-    pub totals: Totals,
-    /// Lines that had no separator after their key.
-    pub keys_alone: u64,
-}
-
 /// Writes a job of `Text` keys and values to `out`.
 pub fn pack(
     reading: &Reading,
@@ -33,7 +26,7 @@ pub fn pack(
     resources: Resources,
     observer: Arc<dyn Observer>,
     interrupt: &Interrupt,
-) -> Result<Packed> {
+) -> Result<Totals> {
     let (packing, keys) = Packing::new(reading, partitions)?;
     let plan =
         Plan::plain(Verb::Sort, reading, Form { keys, value: Value::Packed(packing) }, resources)?;
@@ -47,15 +40,14 @@ pub fn pack(
         job.set_order(&plan.form.keys);
     }
     let (run, mut totals) = (Run::new(&plan, &node, observer, interrupt), Totals::default());
-    let keys_alone = run.watched(|| {
-        let (groups, keys_alone) = run.read(|_| Ok(()))?;
+    run.watched(|| {
+        let groups = run.read(|_| Ok(()))?;
         job.write_map(0, groups, |record| {
             (totals.records, totals.bytes) =
                 (totals.records + 1, totals.bytes + record.value.len() as u64);
             unpack(record.key, record.value)
-        })?;
-        Ok(keys_alone)
+        })
     })?;
     job.finish(1, totals)?;
-    Ok(Packed { totals, keys_alone })
+    Ok(totals)
 }

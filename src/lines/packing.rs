@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
+use super::fields::FieldCheck;
 use super::flags::Reading;
 use crate::format::line_keys::{KeySpec, LineKeys};
 use crate::format::vint;
@@ -59,9 +60,11 @@ impl Packing {
         Ok((Self { keys, joiner, removed, value_field, has_default_key, partitions }, order))
     }
 
-    /// Whether the line lacks the separator that should end its key.
-    pub fn is_key_alone(&self, line: &[u8]) -> bool {
-        self.has_default_key && !line.contains(&self.joiner)
+    pub fn field_check(&self) -> FieldCheck {
+        match self.value_field {
+            None if self.has_default_key => FieldCheck::of_pairs(&self.keys),
+            value_field => FieldCheck::new(&self.keys, value_field),
+        }
     }
 
     /// Appends the line's key and value as two `Text`s, and returns the key's own bytes.

@@ -122,12 +122,24 @@ impl Plan {
             memory_bytes.saturating_sub(outside_bytes.saturating_sub(OUTPUT_BYTES_FREE));
         let engine_bytes = engine_bytes.max(MEMORY_BYTES_MIN).max(memory_bytes / 3);
         if outside_bytes > memory_bytes - engine_bytes + OUTSIDE_BYTES_MAX {
-            let needed = show_bytes(self.reader_bytes());
-            return Err(usage!(
-                "decompressing an input takes {needed}, which leaves too little; raise --memory"
-            ));
+            return Err(usage!("{}", self.decoder_too_large()));
         }
-        start_node(self.resources.builder(engine_bytes).concurrent_reduces(1))
+        start_node(self.resources.builder(engine_bytes).concurrent_reduces(1).without_fetchers())
+    }
+
+    pub(super) fn decoder_too_large(&self) -> String {
+        let input = self
+            .inputs
+            .iter()
+            .max_by_key(|input| input.decoder_bytes(false))
+            .expect("there is an input");
+        let needed_bytes = input.decoder_bytes(false);
+        let enough_mib = (2 * needed_bytes + MEMORY_BYTES_MIN).div_ceil(MIB);
+        format!(
+            "{}: decompressing it takes {}; give --memory {enough_mib}m or more",
+            input.name,
+            show_bytes(needed_bytes)
+        )
     }
 
     /// What the output may use to compress on other cores.

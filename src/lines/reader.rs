@@ -11,7 +11,7 @@ use anyhow::{Context as _, Error, Result, anyhow};
 use encoding_rs::{Encoding, UTF_8};
 use parking_lot::Mutex;
 
-use super::input::{Input, Opening};
+use super::input::{Input, Opening, explain};
 use crate::job::runner::Observer;
 use crate::job::units::show_bytes;
 use crate::memory::release;
@@ -60,7 +60,9 @@ struct Place {
     lines: u64,
     /// Whether the next line has started in the part before.
     is_in_line: bool,
-    drops_header: bool,
+    /// If the next line is a header to drop: the fingerprint that it should have.
+    header: Option<u32>,
+    has_other_header: bool,
     is_after_cr: bool,
     is_lenient: bool,
 }
@@ -82,8 +84,18 @@ impl Place {
         }
         self.lines += 1;
         let is_blank = self.is_lenient && line.iter().all(u8::is_ascii_whitespace);
-        !is_blank && !std::mem::take(&mut self.drops_header)
+        if let Some(expected) = self.header.take_if(|_| !is_blank) {
+            self.has_other_header = fingerprint(line) != expected;
+            return false;
+        }
+        !is_blank
     }
+}
+
+/// The same for headers that differ only in how their files were saved.
+#[cold]
+fn fingerprint(header: &[u8]) -> u32 {
+    crc32fast::hash(header.strip_prefix("\u{feff}".as_bytes()).unwrap_or(header).trim_ascii())
 }
 
 impl Lines {
@@ -95,7 +107,8 @@ impl Lines {
             end: range.end,
             lines: 0,
             is_in_line: range.start > 0,
-            drops_header: false,
+            header: None,
+            has_other_header: false,
             is_after_cr: false,
             is_lenient: readers.dialect.is_lenient,
         };
@@ -116,15 +129,18 @@ impl Lines {
         all: impl Iterator<Item = &'a mut Self>,
         mut keep: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let mut is_found = false;
+        let mut header = None;
         for lines in all.filter(|lines| lines.start == 0) {
-            lines.place.drops_header = is_found;
-            while !is_found
-                && lines.read_some(|line| {
-                    is_found = true;
+            lines.place.header = header;
+            while header.is_none() {
+                let take = |line: &[u8]| {
+                    header = Some(fingerprint(line));
                     keep(line).map(|()| false)
-                })?
-            {}
+                };
+                if !lines.read_some(take)? {
+                    break;
+                }
+            }
         }
         Ok(())
     }
@@ -134,6 +150,10 @@ impl Lines {
     #[inline]
     pub fn read_some(&mut self, mut each: impl FnMut(&[u8]) -> Result<bool>) -> Result<bool> {
         if self.place.offset >= self.place.end {
+            if std::mem::take(&mut self.place.has_other_header) {
+                let name = &self.input.name;
+                self.readers.observer.warn(&format!("the first line of {name} is dropped as a header, but differs from the first file's"));
+            }
             (self.source, self.buffer) = (None, Vec::new());
             return Ok(false);
         }
@@ -189,7 +209,7 @@ impl Lines {
         self.buffer.copy_within(self.unread.clone(), 0);
         let kept_bytes = self.unread.len();
         let len = self.source.as_mut().expect("it is open").read(&mut self.buffer[kept_bytes..]);
-        let len = len.with_context(|| self.input.name.clone())?;
+        let len = len.map_err(explain).with_context(|| self.input.name.clone())?;
         self.unread = 0..kept_bytes + len;
         Ok(len)
     }
@@ -225,9 +245,14 @@ impl Lines {
             (Some(_), _) => format!(
                 "{name} starts with a byte-order mark, which stays a part of its first line"
             ),
-            (_, [0x1f, 0x8b, 8, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..]) => {
+            (
+                _,
+                [0x1f, 0x8b, 8, ..]
+                | [0x28, 0xb5, 0x2f, 0xfd, ..]
+                | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..],
+            ) => {
                 format!(
-                    "{name} looks compressed, but only a name that ends in .gz or .zst is decompressed"
+                    "{name} looks compressed, but only a name that ends in .gz, .zst or .bz2 is decompressed"
                 )
             }
             _ => return Ok(()),

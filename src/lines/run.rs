@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 
 use super::encoder::Encoder;
+use super::fields::FieldCheck;
 use super::output::Output;
 use super::plan::{Plan, Verb};
 use super::print::{LinePrint, TotalPrint};
@@ -47,7 +48,7 @@ pub fn run_plan(
         let options =
             SinkOptions::default().executor(node.executor(), plan.compressing_bytes() as usize);
         let mut sink = Sink::with_options(output, &plan.format, &options)?;
-        let (mut groups, ..) = run.read(|header| Ok(run.write_header(header, &mut sink)?))?;
+        let mut groups = run.read(|header| Ok(run.write_header(header, &mut sink)?))?;
         groups.wait_ready(Duration::MAX)?;
         report.shuffle_s = started.elapsed().as_secs_f64();
         run.write(groups, &mut sink)?;
@@ -102,12 +103,15 @@ impl<'a> Run<'a> {
             false => work(),
         };
         self.encoder.stash.check()?;
+        if outcome.is_ok() {
+            let warnings = self.encoder.field_check.iter().flat_map(FieldCheck::warnings);
+            warnings.for_each(|warning| self.observer.warn(&warning));
+        }
         outcome.map_err(|error| self.explain(error))
     }
 
-    /// Gives the engine every line but the headers, the first of which goes to `keep_header`. Also
-    /// returns how many lines were [keys alone](Encoder::keys_alone).
-    pub fn read(&self, keep_header: impl FnMut(&[u8]) -> Result<()>) -> Result<(Groups, u64)> {
+    /// Gives the engine every line but the headers, the first of which goes to `keep_header`.
+    pub fn read(&self, keep_header: impl FnMut(&[u8]) -> Result<()>) -> Result<Groups> {
         let Self { plan, node, encoder, .. } = self;
         let readers = plan.readers(node, Arc::clone(&self.observer));
         let whole = |input| vec![Lines::new(input, 0..u64::MAX, &readers)];
@@ -124,8 +128,8 @@ impl<'a> Run<'a> {
         if plan.verb == Verb::Sort {
             let sorter = node.sort(&job)?;
             self.watch(sorter.control());
-            let keys_alone = sorting::push_all(lines, encoder, &sorter)?;
-            return Ok((sorter.finish()?, keys_alone));
+            sorting::push_all(lines, encoder, &sorter)?;
+            return Ok(sorter.finish()?);
         }
         let (inputs, groups) = node.reduce(&job, lines.len() as u32)?;
         self.watch(groups.control());
@@ -133,7 +137,7 @@ impl<'a> Run<'a> {
             inputs
                 .add(map, merging::source(map, lines, encoder.clone(), order.clone(), &readers)?)?;
         }
-        Ok((groups, 0))
+        Ok(groups)
     }
 
     fn watch(&self, control: Control) {
@@ -225,12 +229,7 @@ impl<'a> Run<'a> {
             Err(error) => match error.downcast_ref() {
                 // The reader has named the file.
                 Some(Error::Unreadable { cause, .. }) => anyhow!("{cause}"),
-                Some(Error::CodecTooLarge { size_bytes, .. }) => {
-                    anyhow!(
-                        "decompressing an input takes {}; raise --memory",
-                        show_bytes(*size_bytes)
-                    )
-                }
+                Some(Error::CodecTooLarge { .. }) => anyhow!(self.plan.decoder_too_large()),
                 Some(Error::Scratch { .. }) => anyhow!("{error} (see --scratch)"),
                 Some(Error::ScratchLimit { .. }) => {
                     anyhow!("{error} (see --memory, --scratch-limit)")

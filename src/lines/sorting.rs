@@ -26,12 +26,8 @@ pub(super) fn deal(plan: &Plan, readers: &Arc<Readers>) -> Vec<Vec<Lines>> {
     stripes.into_iter().map(|parts| parts.into_iter().map(lines).collect()).collect()
 }
 
-/// Pushes every line. Returns how many of them were [keys alone](Encoder::keys_alone).
-pub(super) fn push_all(
-    stripes: Vec<Vec<Lines>>,
-    encoder: &Encoder,
-    sorter: &Sorter,
-) -> Result<u64> {
+/// Pushes every line.
+pub(super) fn push_all(stripes: Vec<Vec<Lines>>, encoder: &Encoder, sorter: &Sorter) -> Result<()> {
     let with_writer = |stripe| Ok((stripe, sorter.writer()?.with_room_for_keys()));
     let waiting = Mutex::new(stripes.into_iter().map(with_writer).collect::<Result<Vec<_>>>()?);
     let threads = waiting.lock().len();
@@ -45,16 +41,16 @@ pub(super) fn push_all(
     };
     let (echoes, others): (Vec<_>, Vec<_>) =
         outcomes.into_iter().partition(|outcome| outcome.as_ref().is_err_and(is_echo));
-    others.into_iter().chain(echoes).sum()
+    others.into_iter().chain(echoes).collect()
 }
 
-fn push(stripe: Vec<Lines>, mut encoder: Encoder, mut writer: SortWriter) -> Result<u64> {
+fn push(stripe: Vec<Lines>, mut encoder: Encoder, mut writer: SortWriter) -> Result<()> {
     for mut lines in stripe {
         let mut each = |line: &[u8]| {
             encoder.encode(line, |key, value| Ok(writer.push(key, value).map(|()| true)?))
         };
         while lines.read_some(&mut each)? {}
     }
-    writer.finish()?;
-    Ok(encoder.keys_alone)
+    encoder.finish();
+    Ok(writer.finish()?)
 }

@@ -44,6 +44,8 @@ pub struct NodeBuilder {
     cores: Vec<usize>,
     io: IoMode,
     sqpoll: bool,
+    #[cfg(feature = "net")]
+    has_no_fetchers: bool,
     max_key_bytes: Option<u64>,
     page_bytes: Option<u64>,
     on_thread_start: Option<StartHook>,
@@ -63,6 +65,13 @@ impl NodeBuilder {
     #[cfg(feature = "cli")]
     pub(crate) fn reserve(mut self, bytes: u64) -> Self {
         self.reserved_bytes = bytes;
+        self
+    }
+
+    /// Spares the threads, rings and descriptors that only a job with a shuffle would use.
+    #[cfg(feature = "cli")]
+    pub(crate) fn without_fetchers(mut self) -> Self {
+        self.has_no_fetchers = true;
         self
     }
 
@@ -181,6 +190,10 @@ impl NodeBuilder {
         let scratch = Scratch::new(volumes, unusable, limits.page_bytes, self.scratch_limit_bytes);
         let (engine, queues) =
             Engine::new(limits, scratch, disks, machine::descriptors(), metrics)?;
+
+        #[cfg(feature = "net")]
+        let queues =
+            if self.has_no_fetchers { Queues { fetchers: Vec::new(), ..queues } } else { queues };
 
         // The node exists before its threads, so that a failure to start one stops the others.
         let threads = Threads::new(self.cores, self.on_thread_start);

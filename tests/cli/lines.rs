@@ -47,9 +47,17 @@ fn files_are_decompressed_and_compressed_by_their_suffix() {
         assert!(compressed.len() < 250_000);
         sandbox.write(format!("twice.{suffix}"), compressed.repeat(2));
         assert!(sandbox.ok(&format!("sort -u twice.{suffix}")) == numbered(0..50_000));
-        sandbox.write(format!("cut.{suffix}"), &compressed[..compressed.len() - 9]);
-        for verb in ["sort", "merge"] {
-            sandbox.exits(&format!("{verb} cut.{suffix} -o out"), 1, &[&format!("cut.{suffix}")]);
+        sandbox.ok(&format!("sort -o nothing.{suffix}"));
+        assert_eq!(sandbox.ok(&format!("merge nothing.{suffix}")), "");
+        for (verb, len) in
+            [("sort", compressed.len() - 9), ("merge", compressed.len() - 9), ("sort", 0)]
+        {
+            sandbox.write(format!("cut.{suffix}"), &compressed[..len]);
+            sandbox.exits(
+                &format!("{verb} cut.{suffix} -o out"),
+                1,
+                &[&format!("cut.{suffix}"), "cut short"],
+            );
         }
     }
     let thrice = numbered((0..50_000).flat_map(|number| [number; 3]));
@@ -98,6 +106,7 @@ fn the_output_replaces_its_file_only_when_it_is_whole() {
         (vec!["dir".into(), "link".into()], 1)
     );
     assert_eq!(sandbox.ok("sort -u link -o /dev/stdout"), "a\nb\n");
+    sandbox.exits("sort link --report dir/data", 2, &["overwrite link"]);
     sandbox.exits("sort link -o absent/file", 2, &["absent/file"]);
     sandbox.exits("sort link -o /dev/full", 1, &["/dev/full", "No space"]);
 }
@@ -152,6 +161,37 @@ fn a_line_that_would_give_a_wrong_total_is_named() {
 }
 
 #[test]
+fn lines_that_may_be_split_wrongly_give_a_warning() {
+    let sandbox = Sandbox::new();
+    sandbox.write("semicolons", "a;1\nb;2\n");
+    sandbox.write("tabs", "Route 66\t5\n");
+    sandbox.write("one", "k,v\na,1\n");
+    sandbox.write("same", "\u{feff}k,v\r\na,1\r\n");
+    sandbox.write("swapped", "v,k\n1,2\n");
+    for verb in ["sort", "merge"] {
+        sandbox.exits(
+            &format!("{verb} -t, -k2,2 --reducer count semicolons"),
+            0,
+            &["2 lines had no field 2"],
+        );
+        sandbox.exits(
+            &format!("{verb} --reducer sum tabs"),
+            0,
+            &["1 line had both tabs and spaces"],
+        );
+        let warned = sandbox.exits(
+            &format!("{verb} -t, --header --reducer sum one same swapped"),
+            0,
+            &["swapped"],
+        );
+        assert_eq!(warned.lines().count(), 1, "{warned}");
+    }
+    sandbox.exits("pack -t, --value 3 one --out job", 0, &["2 lines had no field 3"]);
+    sandbox.write("quoted", "a,\"x,5,y\",7\n");
+    sandbox.exits("pack -t, --value 3 quoted --out refused", 1, &["line 1", "quotes"]);
+}
+
+#[test]
 fn a_pipe_gets_the_lines_and_gives_its_bytes_as_they_are() {
     let sandbox = Sandbox::new();
     sandbox.write("data", "top\nb\r\na\na\n");
@@ -172,7 +212,7 @@ fn a_merge_reads_more_files_in_one_pass_than_it_may_open() {
     for file in 0..100 {
         sandbox.write(format!("part{file}"), numbered((file..2_000_000).step_by(100)));
     }
-    let line = "merge part* --threads 2 --memory 1g --scratch-limit 0 --report report";
+    let line = "merge part* --threads 64 --memory 2g --scratch-limit 0 --report report";
     assert!(succeeds(&mut in_shell(&sandbox, "ulimit -n 48", line)) == numbered(0..2_000_000));
     let merged =
         succeeds(&mut in_shell(&sandbox, "ulimit -n 48", "merge part* --threads 2 --memory 16m"));

@@ -9,10 +9,10 @@ use ringmerge::job::error::Stdout;
 use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::runner::Resources;
 use ringmerge::job::{self, units};
-use ringmerge::lines::{self, Packed, Reading};
+use ringmerge::lines::{self, Reading};
 
 use crate::console::Console;
-use crate::exit::{self, AfterCommit};
+use crate::exit::AfterCommit;
 use crate::stdio;
 
 #[derive(clap::Args)]
@@ -42,14 +42,6 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     let packed =
         lines::pack(&reading, (&out, codec, partitions), resources, console.clone(), interrupt);
     console.clear();
-    let Packed { totals, keys_alone } = packed?;
-    if keys_alone > 0 {
-        let lines = units::show_count(keys_alone, "line");
-        let separator = if reading.separators.is_empty() { "tab" } else { "separator" };
-        exit::warn(format_args!(
-            "{lines} had no {separator}: the whole line is the key, and its value is empty"
-        ));
-    }
-    let summary = job::summary(1, partitions, totals);
+    let summary = job::summary(1, partitions, packed?);
     writeln!(stdio::stdout(), "{}: {summary}", out.display()).context(Stdout).context(AfterCommit)
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use ringmerge::job::error::usage;
 use ringmerge::job::runner::Report;
 
 use crate::console::Console;
@@ -31,6 +32,19 @@ pub struct Reporting {
 }
 
 impl Reporting {
+    /// Fails if the report or the trace would replace one of `files`.
+    pub fn refuse_to_overwrite<'a>(
+        &self,
+        mut files: impl Iterator<Item = &'a PathBuf>,
+    ) -> Result<()> {
+        let real = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+        let own = Vec::from_iter([&self.report, &self.trace].into_iter().flatten().map(real));
+        match files.find(|&file| !own.is_empty() && own.contains(&real(file))) {
+            Some(file) => Err(usage!("--report or --trace would overwrite {}", file.display())),
+            None => Ok(()),
+        }
+    }
+
     /// Calls `work`, and then shows and saves its report. A run that `uses_terminal` for its records has
     /// no progress bar, which would tear them, and no report, which would scroll them away.
     pub fn run(

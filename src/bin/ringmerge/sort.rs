@@ -46,6 +46,7 @@ pub fn run(verb: Verb, args: Args, interrupt: &Interrupt) -> Result<()> {
     let Args { work, reporting, mut resources, buffer_size, temporary_directory, .. } = args;
     resources.memory = resources.memory.or(buffer_size.into_iter().max());
     resources.scratch.extend(temporary_directory);
+    reporting.refuse_to_overwrite(work.reading.files.iter().chain(&work.output))?;
     let plan = Plan::new(verb, &work, resources)?;
     if work.pipe.is_none() {
         descriptors::raise_limit();
