@@ -56,7 +56,7 @@ pub enum Error {
     /// A record is larger than an eighth of the node's memory.
     #[error(
         "map {map}: a record of {size_bytes} bytes is over the limit of {limit_bytes}, \
-         an eighth of the memory; give the node more memory"
+         an eighth of the memory; raise the memory"
     )]
     RecordTooLarge { map: u32, size_bytes: u64, limit_bytes: u64 },
 

@@ -75,6 +75,32 @@ fn a_temporary_file_that_the_caller_already_has_is_not_shared_in_silence() {
 }
 
 #[test]
+fn reducers_that_share_a_directory_of_the_callers_are_run_again_one_at_a_time() {
+    for end in ["true", "rm -f tmp/rows"] {
+        let sandbox =
+            with_reducer(&format!("cat > tmp/rows; sleep 0.5; cat tmp/rows; sleep 0.2; {end}"));
+        fs::create_dir(sandbox.path("tmp")).unwrap();
+        succeeds(&mut reduce(&sandbox, "reduce job --memory 128m --output out"));
+        let parts =
+            [0, 1].map(|p| String::from_utf8(sandbox.read(format!("out/part-r-0000{p}"))).unwrap());
+        let mut lines = Vec::from_iter(parts.iter().flat_map(|part| part.split_inclusive('\n')));
+        lines.sort();
+        assert_eq!(lines.concat().into_bytes(), sandbox.read("in.tsv"));
+    }
+    let sandbox = with_reducer("sleep 0.2; cat job/job.json > /dev/null; cat");
+    let output = reduce(&sandbox, "reduce job --memory 128m --output job/out").output().unwrap();
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]));
+}
+
+#[test]
+fn a_file_of_the_callers_that_a_reducer_replaces_is_updated() {
+    let sandbox = with_reducer("cat; sed -i s/^/$p/ state");
+    sandbox.write("state", "old\n");
+    succeeds(&mut reduce(&sandbox, "reduce job --concurrent-reduces 1"));
+    assert_eq!(sandbox.read("state"), b"10old\n");
+}
+
+#[test]
 fn side_files_are_committed_with_the_parts() {
     // The second file is written by a child that outlives the reducer.
     let sandbox = with_reducer(
@@ -100,6 +126,9 @@ fn side_files_that_would_be_lost_or_replace_something_fail_the_run() {
     fails(&sandbox, BOTH, "output directory");
     fails(&sandbox, &format!("{BOTH} --output out"), "same was written twice");
     assert!(!sandbox.path("out").exists());
+    let linking =
+        with_reducer(r#"cat > rows; ln -s "$PWD/rows" "$mapreduce_task_output_dir/link$p""#);
+    fails(&linking, &format!("{BOTH} --output out"), "is a link into");
     sandbox.write("out/same", "old");
     fails(&sandbox, &format!("{BOTH} --output out --partition 0"), "already exists");
     assert_eq!(

@@ -108,7 +108,7 @@ impl Text<'_> {
         let sums = self.0.partitions.sums();
         let noun = if self.is_of_lines() { "file" } else { "map output" };
         let counts = sums.routes.into_iter().map(|count| (count, noun)).zip(WAYS).chain([
-            ((sums.resumed, "connection"), "resumed"),
+            ((sums.resumed, "request"), "to resume a connection"),
             ((sums.redone, "partition"), "done again staged, after one pass failed"),
         ]);
         let mut title = "Inputs";

@@ -6,7 +6,7 @@ use anyhow::{Error as Failure, anyhow};
 
 use super::Plan;
 use crate::job::error::{Stdout, usage};
-use crate::reduce::builtin::ReducerError;
+use crate::reduce::builtin::{PipeError, ReducerError};
 use crate::reduce::output::OutputError;
 use crate::{Damage, Error};
 
@@ -37,6 +37,7 @@ pub fn reducer_error(plan: &Plan, error: ReducerError) -> Failure {
         {
             Shortage(error.to_string()).into()
         }
+        ReducerError::Pipe(PipeError::SharedDir(_)) => Shortage(error.to_string()).into(),
         ReducerError::Input(error) => engine_error(plan, error),
         ReducerError::Output(OutputError::Write(cause)) if plan.files.is_none() => {
             Failure::new(cause).context(Stdout)

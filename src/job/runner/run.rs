@@ -312,8 +312,11 @@ impl Run<'_> {
                     |record: Record<'_>| observe.iter_mut().for_each(|observe| observe(record));
                 let scratch_dirs = &self.settings.scratch_dirs;
                 let scratch = scratch_dirs.iter().cycle().nth(partition as usize);
-                let dirs =
-                    PipeDirs { output: self.files.as_ref(), scratch: scratch.map(|dir| &**dir) };
+                let dirs = PipeDirs {
+                    output: self.files.as_ref(),
+                    scratch: scratch.map(|dir| &**dir),
+                    forbids_sharing: self.tuning.concurrent_reduces.is_none(),
+                };
                 pipe.run_in(dirs, &mut groups, partition, &mut sink, observe, on_event)?;
             }
         }

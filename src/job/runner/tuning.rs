@@ -130,7 +130,9 @@ impl Tuning {
         let (demand, reduces) = (self.demand(plan), spread.reduces);
         let engine_bytes = demand.engine_bytes(reduces);
         if reduces > 1 && engine_bytes < MEMORY_BYTES_MIN {
-            return Err(usage!("--memory is too little for --concurrent-reduces {reduces}"));
+            return Err(usage!(
+                "--memory is too little for --concurrent-reduces {reduces}; allow about 32m for each"
+            ));
         }
         // One reduce is promised to finish in the least budget, whatever its output takes.
         let compressing_bytes = reduces as u64 * self.compressing_bytes(plan, spread);

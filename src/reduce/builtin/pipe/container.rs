@@ -18,6 +18,9 @@ pub struct PipeDirs<'a> {
     pub output: Option<&'a OutputDir>,
     /// Where its working directory is made. The default is the system's temporary directory.
     pub scratch: Option<&'a Path>,
+    /// Whether to fail with [`PipeError::SharedDir`] if reducers that run at once write in the caller's
+    /// directories.
+    pub forbids_sharing: bool,
 }
 
 /// What the reducers of one job know of each other.
@@ -35,6 +38,7 @@ pub struct Container<'a> {
     side_dir: PathBuf,
     /// `None` if side files have nowhere to go.
     output_dir: Option<PathBuf>,
+    forbids_sharing: bool,
     peers: &'a Peers,
     /// How many reducers had ended when this one started.
     ended_before: u64,
@@ -54,7 +58,15 @@ impl<'a> Container<'a> {
             let output_dir = dirs.output.map(|output| path::absolute(output.path())).transpose()?;
             let ended_before = peers.ended.load(SeqCst);
             peers.started.fetch_add(1, SeqCst);
-            Ok(Self { workspace, guard, side_dir, output_dir, peers, ended_before })
+            Ok(Self {
+                workspace,
+                guard,
+                side_dir,
+                output_dir,
+                forbids_sharing: dirs.forbids_sharing,
+                peers,
+                ended_before,
+            })
         };
         Ok(prepare().map_err(|error| PipeError::Workspace { dir: scratch.clone(), error })?)
     }
@@ -86,14 +98,27 @@ impl<'a> Container<'a> {
         if self.output_dir.is_none() && self.has_side_files() {
             return Err(PipeError::SideFiles);
         }
+        if let Some(link) = self.workspace.link_into(&self.side_dir) {
+            return Err(PipeError::SideLink(
+                link.strip_prefix(&self.side_dir).unwrap_or(&link).into(),
+            ));
+        }
         let had_company = self.peers.started.load(SeqCst) - self.ended_before > 1;
         if had_company && let Some(path) = self.workspace.changed_shared_file() {
             return Err(PipeError::SharedFile(path));
         }
+        if had_company
+            && self.forbids_sharing
+            && let Some(path) = self.workspace.changed_in_shared_dir(self.output_dir.as_deref())
+        {
+            return Err(PipeError::SharedDir(path));
+        }
+        let failed = |error| PipeError::Workspace { dir: self.workspace.path().into(), error };
+        self.workspace.write_back().map_err(failed)?;
         let leftover = self.workspace.leftover();
         Ok(leftover.filter(|_| !self.peers.has_warned.swap(true, SeqCst)).map(|name| {
             format!(
-                "ringmerge: the reducer left {name:?} in its working directory, which is removed; \
+                "ringmerge: what reducers leave in their working directories, such as {name:?}, is removed; \
                  files to keep belong in $mapreduce_task_output_dir"
             )
         }))

@@ -64,6 +64,12 @@ pub enum PipeError {
         .0.display()
     )]
     SharedFile(PathBuf),
+    /// Something changed in a directory of the caller's that reducers were using at once.
+    #[error("{} changed while several reducers were using its directory, so they may have shared a temporary file", .0.display())]
+    SharedDir(PathBuf),
+    /// A side file is a symbolic link to a file that is removed with the reducer's directory.
+    #[error("the side file {} is a link into the reducer's working directory, which is removed; copy the file", .0.display())]
+    SideLink(PathBuf),
     /// It exited, and a child of it neither wrote nor closed its output.
     #[error(
         "the reducer {program} has exited, but a child of it kept its output open and was silent \

@@ -8,7 +8,8 @@
 //! Each directory from `root` down has a link to every entry of the real one. So relative paths
 //! find what they would for the caller, also through `..`, and a new file is the reducer's own.
 
-use std::ffi::OsString;
+use std::collections::VecDeque;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, Metadata};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -23,6 +24,9 @@ use tempfile::TempDir;
 
 const PREFIX: &str = "ringmerge-reducer-";
 
+/// How much of the caller's directories is searched for changes, nearest first.
+const ENTRIES_MAX: usize = 10_000;
+
 /// Dropping it removes it.
 pub struct Workspace {
     dir: TempDir,
@@ -30,6 +34,10 @@ pub struct Workspace {
     callers_dir: PathBuf,
     /// The regular files of the caller's directory, as they were.
     files: Vec<(OsString, Version)>,
+    /// Its directories.
+    dirs: Vec<OsString>,
+    /// When the links were made, by the clock that files are stamped with.
+    filled_at: (i64, i64),
 }
 
 #[derive(PartialEq)]
@@ -50,13 +58,21 @@ impl Workspace {
         let dir = TempDir::with_prefix_in(PREFIX, path::absolute(parent)?)?;
         let callers_dir = env::current_dir()?;
         let working_dir = mirror_of(dir.path(), &callers_dir);
-        Ok(Self { dir, working_dir, callers_dir, files: Vec::new() })
+        Ok(Self {
+            dir,
+            working_dir,
+            callers_dir,
+            files: Vec::new(),
+            dirs: Vec::new(),
+            filled_at: (0, 0),
+        })
     }
 
     /// Makes the directories and their links.
     pub fn fill(&mut self) -> io::Result<()> {
         fs::create_dir_all(&self.working_dir)?;
         fs::create_dir(self.temp_dir())?;
+        self.filled_at = changed_at(&self.temp_dir().metadata()?);
         // Hadoop names its output directories `file:/path`. With this, that is a path as well.
         symlink("/", self.working_dir.join("file:"))?;
         for real in self.callers_dir.ancestors() {
@@ -68,17 +84,21 @@ impl Workspace {
             for entry in entries {
                 let name = entry?.file_name();
                 let (target, link) = (real.join(&name), mirror.join(&name));
-                if name.as_bytes().starts_with(PREFIX.as_bytes()) || link.is_dir() {
+                if is_workspace(&name) || link.is_dir() {
                     continue;
                 }
                 symlink(&target, &link)?;
                 if real == self.callers_dir
-                    && let Some(metadata) = fs::metadata(target).ok().filter(Metadata::is_file)
+                    && let Ok(metadata) = fs::metadata(target)
                 {
                     // Following a link sets its access time, which tells what the reducer has used.
                     let (never, kept) = (TimeSpec::new(0, 0), TimeSpec::UTIME_OMIT);
                     utimensat(AT_FDCWD, &link, &never, &kept, UtimensatFlags::NoFollowSymlink)?;
-                    self.files.push((name, metadata.into()));
+                    if metadata.is_dir() {
+                        self.dirs.push(name);
+                    } else if metadata.is_file() {
+                        self.files.push((name, metadata.into()));
+                    }
                 }
             }
         }
@@ -112,12 +132,85 @@ impl Workspace {
         })
     }
 
-    /// The name of something that the reducer has left in its working directory.
-    pub fn leftover(&self) -> Option<OsString> {
-        let mut entries = fs::read_dir(&self.working_dir).ok()?.flatten();
-        let leftover = entries.find(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
-        leftover.map(|entry| entry.file_name())
+    /// Something that has changed since the reducer started, in a directory of the caller's that it has
+    /// used. `ours` is a directory in which changes are expected.
+    pub fn changed_in_shared_dir(&self, ours: Option<&Path>) -> Option<PathBuf> {
+        let is_used = |name: &&OsString| {
+            self.working_dir
+                .join(name)
+                .symlink_metadata()
+                .is_ok_and(|link| link.is_symlink() && link.atime() != 0)
+        };
+        let is_expected = |path: &Path| {
+            Some(path) == ours
+                || path.ends_with("__pycache__")
+                || is_workspace(path.file_name().unwrap_or_default())
+        };
+        let mut queue = VecDeque::from_iter(
+            self.dirs.iter().filter(is_used).map(|name| self.callers_dir.join(name)),
+        );
+        let (is_new, mut entries_left) =
+            (|metadata: &Metadata| changed_at(metadata) >= self.filled_at, ENTRIES_MAX);
+        while let Some(dir) = queue.pop_front().filter(|_| entries_left > 0) {
+            // A directory that has changed, and has nothing new, has had a temporary file.
+            let mut has_lost_entry =
+                !is_expected(&dir) && dir.metadata().is_ok_and(|metadata| is_new(&metadata));
+            let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
+            for entry in entries.take(if is_expected(&dir) { 0 } else { entries_left }) {
+                entries_left -= 1;
+                let Ok(metadata) = entry.metadata() else { continue };
+                has_lost_entry &= !is_new(&metadata);
+                if metadata.is_dir() {
+                    queue.push_back(entry.path());
+                } else if is_new(&metadata) {
+                    return Some(entry.path());
+                }
+            }
+            if has_lost_entry {
+                return Some(dir);
+            }
+        }
+        None
     }
+
+    /// Gives the caller's files the contents that the reducer has put in the place of their links, as
+    /// `sed -i` and `mv` do.
+    pub fn write_back(&self) -> io::Result<()> {
+        for (name, _) in &self.files {
+            let own = self.working_dir.join(name);
+            if own.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
+                fs::copy(&own, self.callers_dir.join(name))?;
+                fs::remove_file(own)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The name of something that the reducer has left in its working directory, or above it.
+    pub fn leftover(&self) -> Option<OsString> {
+        let mirrors = self.callers_dir.ancestors().map(|real| mirror_of(self.path(), real));
+        let mut entries = mirrors.flat_map(fs::read_dir).flatten().flatten();
+        let is_own = |entry: &fs::DirEntry| {
+            !entry.path().is_symlink() && !self.working_dir.starts_with(entry.path())
+        };
+        entries.find(is_own).map(|entry| entry.file_name())
+    }
+
+    /// A link under `dir` that leads into this workspace, and so will lead nowhere.
+    pub fn link_into(&self, dir: &Path) -> Option<PathBuf> {
+        fs::read_dir(dir).ok()?.flatten().find_map(|entry| match fs::read_link(entry.path()) {
+            Ok(target) => target.starts_with(self.path()).then(|| entry.path()),
+            Err(_) => self.link_into(&entry.path()),
+        })
+    }
+}
+
+fn is_workspace(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(PREFIX.as_bytes())
+}
+
+fn changed_at(metadata: &Metadata) -> (i64, i64) {
+    (metadata.ctime(), metadata.ctime_nsec())
 }
 
 fn mirror_of(workspace: &Path, real: &Path) -> PathBuf {
