@@ -8,8 +8,8 @@ use std::borrow::Cow;
 use std::convert::Infallible;
 use std::time::Instant;
 
-use nix::time::ClockId;
 use ringmerge::{Job, Node, Order};
+use support::cpu_s;
 
 const MEMORY_BYTES: usize = 256 << 20;
 
@@ -39,7 +39,7 @@ impl Case {
 
     /// Each side returns the bytes of the values that it has read.
     fn ours(self) -> u64 {
-        let node = Node::builder().memory(MEMORY_BYTES as u64).concurrent_reduces(1);
+        let node = Node::builder().memory(MEMORY_BYTES as u64);
         let node = node.scratch_dir(std::env::temp_dir()).start().unwrap();
         let (mut sorter, mut bytes) = (node.sort(&Job::new(Order::raw())).unwrap(), 0);
         self.for_each(|key, value| sorter.push(key, value).unwrap());
@@ -72,10 +72,6 @@ impl grenad::MergeFunction for Concatenate {
     fn merge<'a>(&self, _: &[u8], values: &[Cow<'a, [u8]>]) -> Result<Cow<'a, [u8]>, Infallible> {
         Ok(if let [only] = values { only.clone() } else { values.concat().into() })
     }
-}
-
-fn cpu_s() -> f64 {
-    std::time::Duration::from(ClockId::CLOCK_PROCESS_CPUTIME_ID.now().unwrap()).as_secs_f64()
 }
 
 fn main() {

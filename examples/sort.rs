@@ -15,7 +15,7 @@ fn push_random(mut writer: SortWriter, seed: u64) -> Result<(), Error> {
 }
 
 fn main() -> Result<(), Error> {
-    let node = Node::builder().memory(32 << 20).concurrent_reduces(1).start()?;
+    let node = Node::builder().memory(32 << 20).start()?;
     let sorter = node.sort(&Job::new(Order::raw()))?;
     std::thread::scope(|scope| {
         let mut threads = Vec::new();

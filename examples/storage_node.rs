@@ -1,154 +1,129 @@
-//! A storage node that compacts overlapping sorted runs while it serves range scans.
+//! A storage node that compacts its tables on all cores while it serves range scans.
 //!
-//! One [`Node`] does both. The compaction reads more than the node's memory holds; the scans are
-//! small reduces that share its budget. Equal keys come in map order, so with the newest run as
-//! map 0 the first record of each group is the live one.
+//! The tables are files of the `grenad` crate. One [`Node`] merges them as they are read, with no
+//! scratch. Equal keys come in the order of their sources, so with the newest table first, the first
+//! record of each group is the live one. An empty value is a tombstone.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread;
 
-use ringmerge::format::{Codec, IndexEntry, MapOutputWriter};
 use ringmerge::{Job, Node, Order, Source};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+type Key = [u8; 4];
+type Memtable = BTreeMap<Key, Vec<u8>>;
 
-const KEYS: u32 = 60_000;
+const KEYS: u32 = 100_000;
 const GENERATIONS: u32 = 8;
-const VALUE_BYTES: usize = 400;
 
-/// A sorted run in a file.
-struct Run {
-    path: PathBuf,
-    range: IndexEntry,
-}
-
-/// What a generation wrote to a key, if anything. An empty value is a deletion.
-fn written(generation: u32, key: u32) -> Option<Vec<u8>> {
-    let deleted = (key + generation).is_multiple_of(11);
-    let value = || vec![generation as u8; if deleted { 0 } else { VALUE_BYTES }];
-    key.is_multiple_of(generation + 1).then(value)
-}
-
-/// What a reader must see for `keys`, worked out without a merge.
-fn live(keys: Range<u32>) -> impl Iterator<Item = (u32, Vec<u8>)> {
-    keys.filter_map(|key| {
-        let newest = (0..GENERATIONS).rev().find_map(|age| written(age, key))?;
-        (!newest.is_empty()).then_some((key, newest))
-    })
-}
-
-fn write_run(
-    path: PathBuf,
-    fill: impl FnOnce(&mut MapOutputWriter<File>) -> Result<()>,
-) -> Result<Run> {
-    let mut writer = MapOutputWriter::new(File::create(&path)?, Codec::None);
-    fill(&mut writer)?;
-    let range = writer.end_partition()?;
-    writer.finish()?;
-    Ok(Run { path, range })
-}
-
-fn flush(dir: &Path, generation: u32) -> Result<Run> {
-    write_run(dir.join(format!("run-{generation}")), |run| {
-        for key in 0..KEYS {
-            if let Some(value) = written(generation, key) {
-                run.append(&key.to_be_bytes(), &value)?;
-            }
+/// The records of a table within `keys`.
+fn table_source(path: PathBuf, keys: Range<Key>) -> Source {
+    Source::from_fn(async move |mut out| {
+        let mut records = grenad::Reader::new(File::open(path)?)?.into_range_iter(keys)?;
+        while let Some((key, value)) = records.next()? {
+            out.push(key, value).await;
         }
-        Ok(())
+        Ok::<_, grenad::Error>(())
     })
 }
 
-/// Gives `visit` the live records of `runs`, which are newest first.
-fn read(
+fn memtable_source(memtable: Arc<Memtable>, keys: Range<Key>) -> Source {
+    Source::from_fn(async move |mut out| {
+        for (key, value) in memtable.range(keys) {
+            out.push(key, value).await;
+        }
+        Result::Ok(())
+    })
+}
+
+/// The live records within `keys`. `tables` are newest first, and older than the memtable.
+fn scan(
     node: &Node,
-    runs: &[Run],
-    mut visit: impl FnMut(&[u8], &[u8]) -> Result<()>,
-) -> Result<()> {
-    let (inputs, mut groups) = node.reduce(&Job::new(Order::raw()), runs.len().try_into()?)?;
-    for (map, run) in (0..).zip(runs) {
-        inputs.add(map, Source::file_range(&run.path, run.range))?;
-    }
-    while let Some(record) = groups.next_record()? {
-        if record.starts_group && !record.value.is_empty() {
-            visit(record.key, record.value)?;
-        }
-    }
-    Ok(())
-}
+    memtable: &Arc<Memtable>,
+    tables: &[PathBuf],
+    keys: Range<u32>,
+) -> Result<Memtable> {
+    let keys = keys.start.to_be_bytes()..keys.end.to_be_bytes();
+    let mut sources = vec![memtable_source(Arc::clone(memtable), keys.clone())];
+    sources.extend(tables.iter().map(|path| table_source(path.clone(), keys.clone())));
 
-/// A scan over records that the node holds in a form of its own, as it would in its memtables.
-fn scan(node: &Node, keys: Range<u32>) -> Result<Vec<(u32, Vec<u8>)>> {
-    let (inputs, mut groups) = node.reduce(&Job::new(Order::raw()), GENERATIONS)?;
-    for (map, generation) in (0..).zip((0..GENERATIONS).rev()) {
-        let mut writer = inputs.writer(map)?;
-        for key in keys.clone() {
-            if let Some(value) = written(generation, key) {
-                writer.push(&key.to_be_bytes(), &value)?;
-            }
-        }
-        writer.finish()?;
-    }
-    let mut found = Vec::new();
+    let (mut groups, mut found) = (node.merge(&Job::new(Order::raw()), sources)?, Memtable::new());
     while let Some(record) = groups.next_record()? {
         if record.starts_group && !record.value.is_empty() {
-            let key = u32::from_be_bytes(record.key.try_into()?);
-            found.push((key, record.value.to_vec()));
+            found.insert(record.key.try_into()?, record.value.to_vec());
         }
     }
     Ok(found)
 }
 
+/// Rewrites all `tables` as ones that do not overlap. Each is built on the core that merges its keys.
+fn compact(node: &Node, tables: &[PathBuf], dir: &Path) -> Result<Vec<PathBuf>> {
+    let sources = tables.iter().map(|path| table_source(path.clone(), [0; 4]..[0xff; 4]));
+    let groups = node.merge(&Job::new(Order::raw()), sources)?;
+    let outputs = groups.fold_ranges(grenad::Writer::memory, |table, record| {
+        if record.starts_group && !record.value.is_empty() {
+            table.insert(record.key, record.value)?;
+        }
+        Result::Ok(())
+    });
+    let store = |(number, table): (usize, Result<grenad::Writer<Vec<u8>>>)| {
+        let path = dir.join(format!("compacted-{number}"));
+        std::fs::write(&path, table?.into_inner()?)?;
+        Ok(path)
+    };
+    outputs.enumerate().map(store).collect()
+}
+
+/// What one generation of clients has written.
+fn written(generation: u32) -> Memtable {
+    let value = |key: u32| {
+        vec![generation as u8; if (key + generation).is_multiple_of(11) { 0 } else { 200 }]
+    };
+    (0..KEYS).step_by(generation as usize + 1).map(|key| (key.to_be_bytes(), value(key))).collect()
+}
+
+fn flush(memtable: &Memtable, path: PathBuf) -> Result<PathBuf> {
+    let mut table = grenad::Writer::new(File::create(&path)?);
+    memtable.iter().try_for_each(|(key, value)| table.insert(key, value))?;
+    table.finish()?;
+    Ok(path)
+}
+
 fn main() -> Result<()> {
     let dir = tempfile::tempdir()?;
-    let node = Node::builder()
-        .memory(16 << 20)
-        .threads(1)
-        .scratch_dir(dir.path())
-        .scratch_limit(256 << 20)
-        .start()?;
-    let runs = (0..GENERATIONS).rev().map(|age| flush(dir.path(), age));
-    let runs = runs.collect::<Result<Vec<_>>>()?;
+    let node = Node::builder().memory(32 << 20).scratch_limit(0).start()?;
+    let flushed = (0..GENERATIONS)
+        .rev()
+        .map(|age| flush(&written(age), dir.path().join(format!("table-{age}"))));
+    let (tables, memtable) = (flushed.collect::<Result<Vec<_>>>()?, Arc::new(written(GENERATIONS)));
+
+    // What a reader must see, worked out without a merge.
+    let mut live = Memtable::new();
+    (0..=GENERATIONS).for_each(|generation| live.extend(written(generation)));
+    live.retain(|_, value| !value.is_empty());
 
     let (compacted, scans) = thread::scope(|scope| {
-        let compaction = scope.spawn(|| {
-            write_run(dir.path().join("compacted"), |out| {
-                read(&node, &runs, |key, value| Ok(out.append(key, value)?))
-            })
-        });
-        let mut scans = 0;
-        for start in (0..KEYS - 50).step_by(997).cycle() {
-            let keys = start..start + 50;
-            assert!(scan(&node, keys.clone())?.into_iter().eq(live(keys)));
+        let (compaction, mut scans) = (scope.spawn(|| compact(&node, &tables, dir.path())), 0);
+        while scans == 0 || !compaction.is_finished() {
+            let start = scans * 997 % KEYS;
+            let found = scan(&node, &memtable, &tables, start..start + 50)?;
+            assert!(found.iter().eq(live.range(start.to_be_bytes()..(start + 50).to_be_bytes())));
             scans += 1;
-            if compaction.is_finished() {
-                break;
-            }
         }
-        let compacted = compaction.join().expect("the compaction does not panic");
-        compacted.map(|run| (run, scans))
+        Result::Ok((compaction.join().expect("the compaction does not panic")?, scans))
     })?;
+    assert!(scan(&node, &memtable, &compacted, 0..KEYS)? == live);
 
-    let before: u64 = runs.iter().map(|run| run.range.stored_bytes).sum();
-    let after = compacted.range.stored_bytes;
-    let mut expected = live(0..KEYS);
-    read(&node, &[compacted], |key, value| {
-        let record = (u32::from_be_bytes(key.try_into()?), value.to_vec());
-        assert_eq!(Some(record), expected.next());
-        Ok(())
-    })?;
-    assert_eq!(expected.next(), None);
-
-    let peak = node.snapshot().memory.peak_bytes;
-    assert!(peak <= 16 << 20);
+    let peak_mib = node.snapshot().memory.peak_bytes >> 20;
     println!(
-        "compacted {} MiB to {} MiB in {} MiB of memory, and served {scans} scans meanwhile",
-        before >> 20,
-        after >> 20,
-        peak >> 20
+        "compacted {} tables into {}, in {peak_mib} MiB, and served {scans} scans meanwhile",
+        tables.len(),
+        compacted.len()
     );
     Ok(())
 }

@@ -8,6 +8,9 @@ use crate::format::FormatError;
 /// The result of a call that can fail with an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// An error of the caller's own.
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
 /// What went wrong, where, and what to do about it.
 ///
 /// The first error of a reduce ends it and is returned once, by its [`Groups`](crate::Groups).
@@ -40,22 +43,21 @@ pub enum Error {
     #[error("map {map}: the key {key} is not a serialized {expected}; check the job's key type")]
     WrongKeyType { map: u32, key: String, expected: String },
 
-    /// A map output is not in the job's order.
+    /// An input is not in the job's order.
     #[error(
-        "map {map} is not sorted: {previous} comes before {key}; \
-         check that the job's key type and comparator are those that the maps used"
+        "input {map} is not sorted: {previous} comes before {key}; check that it is in the job's order"
     )]
     Unsorted { map: u32, previous: String, key: String },
 
     /// A key is longer than [`NodeBuilder::max_key_bytes`](crate::NodeBuilder::max_key_bytes).
     #[error(
-        "map {map}: a key of {size_bytes} bytes is over the limit of {limit_bytes}; raise the maximum key size"
+        "input {map}: a key of {size_bytes} bytes is over the limit of {limit_bytes}; raise the maximum key size"
     )]
     KeyTooLarge { map: u32, size_bytes: u64, limit_bytes: u64 },
 
     /// A record is larger than an eighth of the node's memory.
     #[error(
-        "map {map}: a record of {size_bytes} bytes is over the limit of {limit_bytes}, \
+        "input {map}: a record of {size_bytes} bytes is over the limit of {limit_bytes}, \
          an eighth of the memory; raise the memory"
     )]
     RecordTooLarge { map: u32, size_bytes: u64, limit_bytes: u64 },
@@ -84,8 +86,22 @@ pub enum Error {
     Congested { connections: u32 },
 
     /// The [`Inputs`](crate::Inputs) were dropped before every map had a source.
-    #[error("map {map} was never delivered ({missing} missing in all); add or skip every map")]
+    #[error("input {map} was never delivered ({missing} missing in all); add or skip every one")]
     MissingMap { map: u32, missing: u32 },
+
+    /// A [`MapWriter`](crate::MapWriter) was dropped before it was finished, or a push while it was pending.
+    #[error(
+        "input {map} was abandoned before its end; finish its writer, and let every push complete"
+    )]
+    Abandoned { map: u32 },
+
+    /// The caller's own [`Source`](crate::Source) failed. [`Error::downcast`] gives its error type back.
+    #[error("input {map}: {cause}")]
+    Source { map: u32, cause: Box<dyn std::error::Error + Send + Sync> },
+
+    /// A reduce that was not to wait would have had to.
+    #[error("the node is full; try again when a reduce has ended")]
+    Full,
 
     /// The [`Inputs`](crate::Inputs) of an uncounted reduce were dropped before they were counted.
     #[error("the inputs were dropped before they were counted; call set_count after the last")]
@@ -105,7 +121,7 @@ pub enum Error {
     )]
     ScratchLimit { limit_bytes: u64 },
 
-    /// The combiner failed. [`Box::downcast`] gives its own error type back.
+    /// The combiner failed. [`Error::downcast`] gives its own error type back.
     #[error("the combiner failed: {0}")]
     Combiner(Box<dyn std::error::Error + Send + Sync>),
 
@@ -127,6 +143,21 @@ pub enum Error {
 }
 
 impl Error {
+    /// The error of your own source or combiner, if it is an `E`.
+    ///
+    /// # Errors
+    /// Any other error, as it was.
+    pub fn downcast<E: std::error::Error + 'static>(self) -> Result<E> {
+        match self {
+            Self::Source { map, cause } => {
+                cause.downcast().map_err(|cause| Self::Source { map, cause })
+            }
+            Self::Combiner(cause) => cause.downcast().map_err(Self::Combiner),
+            other => Err(other),
+        }
+        .map(|cause| *cause)
+    }
+
     pub(crate) fn system(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
         Self::System { action: action.into(), cause: cause.into() }
     }

@@ -77,6 +77,7 @@ mod memory;
 mod merge;
 mod node;
 mod plan;
+#[doc(hidden)]
 pub mod reduce;
 pub mod report;
 #[cfg(feature = "net")]
@@ -84,17 +85,23 @@ pub mod serve;
 #[cfg(all(test, feature = "net"))]
 mod simulation;
 mod sort;
+mod supply;
 mod task;
 
+#[doc(no_inline)]
+pub use bytes::Bytes;
 pub use error::{Damage, Error, Result};
 #[cfg(feature = "net")]
 pub use fetch::shuffle::{FailureKind, FetchFailure, Shuffle};
 pub use fetch::{Lengths, MapWriter, OnePass};
 #[cfg(feature = "net")]
 pub use format::shuffle::HmacAlgorithm;
-pub use kernel::{Cursor, Merge, MergeError, Merged, Order};
+pub use kernel::{Cursor, Items, Merge, MergeError, Merged, Order};
 pub use merge::{Emitter, Record};
 pub use node::{Inputs, IoMode, Job, Node, NodeBuilder, Sorter, Source};
-pub use reduce::groups::{Control, Group, Groups};
+pub use reduce::control::Control;
+pub use reduce::folds::Folds;
+pub use reduce::groups::{Group, Groups};
 pub use report::{Progress, Snapshot};
 pub use sort::SortWriter;
+pub use supply::Outlet;

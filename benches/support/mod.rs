@@ -68,11 +68,19 @@ pub fn medians<const N: usize>(
 ) -> [f64; N] {
     let rounds: Vec<_> =
         (0..rounds).map(|_| contenders.each_mut().map(|contender| contender())).collect();
-    std::array::from_fn(|contender| {
-        let mut figures: Vec<_> = rounds.iter().map(|round| round[contender]).collect();
-        figures.sort_by(f64::total_cmp);
-        figures[figures.len() / 2]
-    })
+    std::array::from_fn(|contender| median(rounds.iter().map(|round| round[contender])))
+}
+
+pub fn median(figures: impl Iterator<Item = f64>) -> f64 {
+    let mut figures = Vec::from_iter(figures);
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
+/// The CPU time of all threads so far.
+pub fn cpu_s() -> f64 {
+    let time = nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID.now().unwrap();
+    std::time::Duration::from(time).as_secs_f64()
 }
 
 /// Touches and frees 768 MiB of huge pages. A virtual machine's first touch of a page can cost ten times as much as a

@@ -85,7 +85,7 @@ pub fn generate(
     let threads = units::available_cores().min(maps.len());
     let threads = threads.min((memory_bytes / least_bytes.max(needed) / 2).max(1) as usize);
     let node = Node::builder().memory(memory_bytes.max(least_bytes)).max_key_bytes(key_bytes);
-    let node = node.concurrent_reduces(threads).without_fetchers().start()?;
+    let node = node.partitions_at_once(threads).without_fetchers().start()?;
     let sort = Job::new(Order::of(workload.types().0));
 
     let job = NewJob::create(out, workload.types(), spec.codec, spec.partitions, interrupt)?;

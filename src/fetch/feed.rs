@@ -6,9 +6,9 @@ use async_lock::OnceCell;
 use futures_lite::FutureExt;
 use futures_lite::future::pending;
 
-use super::Gate;
 #[cfg(feature = "net")]
 use super::shuffle::Session;
+use super::{Gate, Roster};
 use crate::error::Result;
 use crate::io::Scratch;
 use crate::memory::{Account, Packer, PagePool};
@@ -48,6 +48,11 @@ pub(crate) struct Feed {
     pub arrivals: Sender<Arrival>,
     pub intake: Arc<OnceCell<Weak<Intake>>>,
     pub signal: Arc<Signal>,
+    pub roster: Arc<Roster>,
+    /// Set when the caller first asks for the result.
+    pub is_read: Arc<OnceCell<()>>,
+    /// Told when the reduce owes memory and the planner has nothing to spill. It closes after the last map.
+    pub reclaims: async_channel::Receiver<()>,
     /// The reduce's shuffle, if its job has one.
     #[cfg(feature = "net")]
     pub session: Option<Arc<Session>>,

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use crc32fast::Hasher;
 
 use super::{Arrival, Intake};
@@ -19,7 +20,7 @@ pub(super) const CHECKSUM_BYTES: u64 = 4;
 pub(super) const LENGTH_BYTES_MAX: u64 = 1 << 44;
 
 /// A compressed output up to this size is kept decoded: that is less than its decoder would take.
-const DECODED_BYTES_MAX: u64 = 64 << 10;
+pub(super) const DECODED_BYTES_MAX: u64 = 64 << 10;
 
 /// Why a map output was not taken.
 pub(super) enum Refusal {
@@ -90,14 +91,13 @@ impl Lengths {
         // No checksum covers the raw length, and the planner adds these up.
         let raw_bytes =
             self.raw_bytes.min(self.stored_bytes.saturating_mul(1 << 16)).min(LENGTH_BYTES_MAX);
-        let segment = (!pieces.is_empty()).then_some(Segment { layout, pieces, raw_bytes });
+        let segment = (!pieces.is_empty()).then_some(Segment::new(layout, pieces, raw_bytes));
         Arrival { map, segment, sizes: Some((self.stored_bytes, raw_bytes)), route: None }
     }
 }
 
 pub(super) struct Landing {
     map: u32,
-    codec: Codec,
     /// The page being filled. Even a full one stays here until more comes.
     page: Option<Page>,
     /// How much of that page is in `page_hasher`. Its checksum serves again if it goes to scratch.
@@ -127,36 +127,10 @@ impl Landing {
             None
         };
         let keep = reserved.map_or_else(|| Keep::WhileRoom(intake.account.clone()), Keep::Reserved);
-        let codec = intake.rules.codec;
-        Self::new(intake, map, codec, keep, body_bytes, meter)
-    }
-
-    /// For a body that comes at the caller's pace, and so must never hold room that others wait for.
-    pub fn open_ended(intake: Arc<Intake>, map: u32, codec: Codec, meter: &Meter) -> Self {
-        let keep = Keep::WhileRoom(intake.account.clone());
-        let mut landing = Self::new(intake, map, codec, keep, 0, meter);
-        landing.spool.write_one_at_a_time();
-        landing
-    }
-
-    fn new(
-        intake: Arc<Intake>,
-        map: u32,
-        codec: Codec,
-        keep: Keep,
-        expected_bytes: u64,
-        meter: &Meter,
-    ) -> Self {
-        let spool = Spool::new(
-            intake.transit.clone(),
-            Arc::clone(&intake.scratch),
-            meter.clone(),
-            keep,
-            expected_bytes,
-        );
+        let (pool, scratch) = (intake.transit.clone(), Arc::clone(&intake.scratch));
+        let spool = Spool::new(pool, scratch, meter.clone(), keep, body_bytes);
         Self {
             map,
-            codec,
             page: None,
             hashed_bytes: 0,
             page_hasher: Hasher::new(),
@@ -170,12 +144,6 @@ impl Landing {
 
     pub fn leave_overflow_in(&mut self, range: FileRange) {
         self.spool.leave_overflow_in(range);
-    }
-
-    /// The page being filled, if there is one. It may be full.
-    #[inline]
-    pub fn current_page(&mut self) -> Option<&mut Page> {
-        self.page.as_mut()
     }
 
     /// A page with room for the next bytes. Append to it, and [`give_back`](Self::give_back).
@@ -228,7 +196,8 @@ impl Landing {
     ) -> Result<Arrival, Refusal> {
         self.hash();
         let last_checksum = self.end_page();
-        let Self { map, mut codec, page, hasher, head, mut spool, meter, intake, .. } = self;
+        let Self { map, page, hasher, head, mut spool, meter, intake, .. } = self;
+        let mut codec = intake.rules.codec;
         if checksum.is_some_and(|checksum| checksum != hasher.finalize().to_be_bytes()) {
             return Err(Refusal::Damaged(Damage::Checksum));
         }
@@ -238,7 +207,6 @@ impl Landing {
             return Ok(lengths.arrival(map, codec, &head, spool.finish().await?));
         }
 
-        drop(spool);
         if codec != Codec::None
             && lengths.raw_bytes <= DECODED_BYTES_MAX.min(page.capacity() as u64)
         {
@@ -249,12 +217,18 @@ impl Landing {
             codec = Codec::None;
         }
         let is_empty = codec == Codec::None && page.as_ref() == ifile::END;
-        let pieces = if is_empty {
-            VecDeque::new()
-        } else {
-            meter.wait(Wait::Pages, pack(&page, &intake)).await
+        if is_empty {
+            return Ok(lengths.arrival(map, codec, &[], VecDeque::new()));
+        }
+        let head = page.as_ref()[..page.len().min(32)].to_vec();
+        let pieces = match meter.wait(Wait::Pages, pack(page.as_ref(), &intake)).await {
+            Some(slices) => slices.into_iter().map(Piece::Page).collect(),
+            None => {
+                spool.put(page, None)?;
+                spool.finish().await?
+            }
         };
-        Ok(lengths.arrival(map, codec, page.as_ref(), pieces))
+        Ok(lengths.arrival(map, codec, &head, pieces))
     }
 
     fn hash(&mut self) {
@@ -272,20 +246,18 @@ impl Landing {
     }
 }
 
-/// Copies a small body into shared pages. The floor has room for it once the planner has spilled.
-async fn pack(body: &Page, intake: &Intake) -> VecDeque<Piece> {
-    let slices = match intake.packer.pack(body.as_ref(), || intake.account.try_data(1)) {
-        Some(slices) => slices,
-        None => {
-            let charge = intake.account.data(1, |_| true).await;
-            intake.packer.pack(body.as_ref(), || charge).expect("there is a page")
-        }
-    };
-    slices.into_iter().map(Piece::Page).collect()
+/// Copies a small body into shared pages, once a spill has made room. It gives up if others lack transit
+/// pages meanwhile, since what could be spilled may be waiting for the one that this body is in.
+async fn pack(body: &[u8], intake: &Intake) -> Option<Vec<Bytes>> {
+    if let Some(slices) = intake.packer.pack(body, || intake.account.try_data(1)) {
+        return Some(slices);
+    }
+    let charge = intake.account.data(1, |room| !room.lacks_transit).await?;
+    intake.packer.pack(body, || Some(charge))
 }
 
 /// This never waits, so each thread has one decoder at most, and it touches only a few pages.
-fn decode_small(
+pub(super) fn decode_small(
     mut body: &[u8],
     lengths: Lengths,
     codec: Codec,

@@ -217,8 +217,7 @@ impl Loader<'_> {
         let is_small = pulled.expected_bytes <= 2 * self.intake.rules.limits.page_bytes;
         if !is_small || pulled.state_bytes > STAGED_STATE_BYTES_MAX {
             let raw_bytes = pulled.expected_bytes.min(LENGTH_BYTES_MAX);
-            let segment =
-                Some(Segment { layout, pieces: [Piece::Pulled(pulled)].into(), raw_bytes });
+            let segment = Some(Segment::new(layout, [Piece::Pulled(pulled)].into(), raw_bytes));
             return Ok(Arrival {
                 map,
                 segment,
@@ -227,8 +226,7 @@ impl Loader<'_> {
             });
         }
         let intake = Arc::clone(&self.intake);
-        let (mut landing, mut raw_bytes) =
-            (Landing::open_ended(intake, map, Codec::None, self.meter), 0);
+        let (mut landing, mut raw_bytes) = (Landing::sized(intake, map, 0, self.meter).await, 0);
         let mut buffer = vec![0; self.intake.rules.limits.page_bytes as usize / 8];
         while let len @ 1.. =
             pulled.reader.read(&mut buffer).await.map_err(|cause| pulled.error(cause))?

@@ -5,7 +5,9 @@
 
 mod codec;
 mod error;
+#[doc(hidden)]
 pub mod ifile;
+#[doc(hidden)]
 pub mod index;
 mod key_fields;
 #[cfg(feature = "cli")]
@@ -18,12 +20,18 @@ pub(crate) mod sequence;
 pub mod shuffle;
 #[cfg(feature = "net")]
 mod signature;
+#[doc(hidden)]
 pub mod vint;
 mod writable;
 
-pub use codec::{Codec, DecodeReader, Decoder};
+pub use codec::Codec;
 pub(crate) use codec::{Compression, Compressor, Encoder, Joiner, StreamCompressor};
-pub use error::{FormatError, quote};
+#[doc(hidden)]
+pub use codec::{DecodeReader, Decoder};
+pub use error::FormatError;
+#[doc(hidden)]
+pub use error::quote;
+#[doc(inline)]
 pub use index::IndexEntry;
 pub use key_fields::KeyFields;
 pub(crate) use key_fields::SortKeys;

@@ -4,6 +4,7 @@
 //! completion. Whoever asked for it may be gone by then.
 
 mod appender;
+mod evict;
 mod file;
 mod operation;
 mod pulled;
@@ -13,8 +14,10 @@ mod ring;
 mod scratch;
 mod spool;
 mod stream;
+mod throttle;
 
 pub(crate) use appender::Appender;
+pub(crate) use evict::{evict, last_resident};
 pub(crate) use file::DiskFile;
 pub(crate) use operation::{Disk, DiskQueue};
 #[cfg(all(test, feature = "net"))]

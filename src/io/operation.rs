@@ -90,7 +90,7 @@ impl DiskQueue {
     /// The body of a fallback thread: one blocking call at a time.
     pub fn serve(&self) {
         while let Some(operation) = self.operations.recv() {
-            let mut next = operation.prepare(&self.metrics);
+            let mut next = operation.prepare(&self.metrics).inspect(|next| next.await_turn(|| ()));
             while let Some(mut operation) = next {
                 let start = Instant::now();
                 let Transfer { file, offset, buffer, is_write } = operation.transfer();
@@ -139,6 +139,13 @@ impl Operation {
             slot.allocate_blocks();
         }
         Some(self)
+    }
+
+    /// Sleeps while scratch I/O is ahead of its rate. If it must, it calls `on_wait` first.
+    pub fn await_turn(&self, on_wait: impl FnOnce()) {
+        if let Action::Write(slot, _) | Action::Read(slot) = &self.action {
+            slot.throttle().pass(slot.file().sealed_bytes(self.page.len()), on_wait);
+        }
     }
 
     pub fn transfer(&mut self) -> Transfer<'_> {

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -16,7 +17,7 @@ use super::scratch::Slot;
 use super::stream::Stream;
 use super::{Disk, DiskFile, Pulled};
 use crate::error::{Damage, Error, Result};
-use crate::memory::{Page, PagePool};
+use crate::memory::{Charge, Page, PagePool};
 
 /// A part of a stream. None is empty.
 pub(crate) enum Piece {
@@ -167,6 +168,33 @@ impl Reader {
 
     pub fn has_ended(&self) -> bool {
         self.pieces.is_empty()
+    }
+
+    pub fn pieces(&self) -> &VecDeque<Piece> {
+        &self.pieces
+    }
+
+    /// Puts pieces on scratch in the place of resident ones, and returns those. If the reader has had no
+    /// pages of its own so far, `pages` are added to its pool for it.
+    pub async fn replace(
+        &mut self,
+        range: Range<usize>,
+        written: VecDeque<Piece>,
+        pages: Option<Charge>,
+    ) -> Vec<Piece> {
+        // What has been read ahead is behind these pieces, and is read again.
+        for read in std::mem::take(&mut self.reads) {
+            drop(read.await);
+        }
+        if let Some(pages) = pages {
+            self.pool.grow(pages);
+            self.depth = 2;
+        }
+        let behind = self.pieces.split_off(range.end);
+        let resident = self.pieces.drain(range).collect();
+        self.pieces.extend(written.into_iter().chain(behind));
+        self.ahead = (self.pieces.len(), 0);
+        resident
     }
 
     pub fn is_on_network(&self) -> bool {

@@ -154,15 +154,14 @@ impl DiskRing {
     /// The body of an I/O thread.
     pub fn serve(mut self, queue: &DiskQueue) {
         while let Some(first) = queue.operations.recv() {
-            self.start(first.prepare(&queue.metrics));
+            self.start_new(first, queue);
             let mut has_reaped = false;
             while self.ring.in_flight() > 0 {
                 let start = Instant::now();
                 while !self.ring.free.is_empty()
                     && let Some(next) = queue.operations.try_recv()
-                {
-                    self.start(next.prepare(&queue.metrics));
-                }
+                    && !self.start_new(next, queue)
+                {}
                 if let Err(error) = self.enter(queue, has_reaped) {
                     panic!("io_uring_enter refused a ring that it had accepted: {error}");
                 }
@@ -174,6 +173,19 @@ impl DiskRing {
                 queue.metrics.io_busy.add_time(start.elapsed());
             }
         }
+    }
+
+    /// Returns whether the rate limit has held it up. Whatever has completed meanwhile goes next.
+    fn start_new(&mut self, operation: Operation, queue: &DiskQueue) -> bool {
+        let Some(operation) = operation.prepare(&queue.metrics) else { return false };
+        let mut has_waited = false;
+        operation.await_turn(|| {
+            // The next call to enter the ring has any error that lasts.
+            _ = self.ring.submit_and_wait(0);
+            has_waited = true;
+        });
+        self.ring.push(operation);
+        has_waited
     }
 
     fn start(&mut self, operation: Option<Operation>) {
@@ -213,7 +225,7 @@ impl DiskRing {
         }
         let outcome = match queue.operations.try_recv_or_ring(&self.doorbell) {
             Some(next) => {
-                self.start(next.prepare(&queue.metrics));
+                self.start_new(next, queue);
                 Ok(())
             }
             None => self.ring.submit_and_wait(1),

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
+use super::throttle::Throttle;
 use super::{Disk, DiskFile};
 use crate::error::{Error, Result};
 use crate::report::{Metrics, ScratchUse};
@@ -27,6 +28,7 @@ pub(crate) struct Scratch {
     page_bytes: u64,
     limit_bytes: u64,
     state: Mutex<State>,
+    pub throttle: Throttle,
 }
 
 struct State {
@@ -59,6 +61,7 @@ impl Scratch {
             page_bytes,
             limit_bytes: limit_bytes.unwrap_or(u64::MAX),
             state,
+            throttle: Throttle::default(),
         })
     }
 
@@ -107,10 +110,15 @@ impl Scratch {
         self.state.lock().suspect[volume] = true;
     }
 
-    /// If no space is in use, gives some of it back and says whether there is more.
-    pub fn rest(&self) -> bool {
+    pub fn extents_made(&self) -> u32 {
+        self.state.lock().extents_made
+    }
+
+    /// If no space is in use, and none has been taken since there were `extents_made`, gives some of it
+    /// back and says whether there is more.
+    pub fn rest(&self, extents_made: u32) -> bool {
         let mut state = self.state.lock();
-        if state.used_pages > 0 {
+        if state.used_pages > 0 || state.extents_made != extents_made {
             return false;
         }
         state.suspect.fill(false);
@@ -187,6 +195,10 @@ impl Slot {
 
     pub(super) fn disk(&self) -> &Disk {
         &self.extent.scratch.volumes[self.volume()].1
+    }
+
+    pub(super) fn throttle(&self) -> &Throttle {
+        &self.extent.scratch.throttle
     }
 
     pub(super) fn offset(&self) -> u64 {

@@ -12,7 +12,7 @@ use super::operation::{Action, Outcome, Reply, no_reply};
 use super::scratch::Slot;
 use super::{FileRange, Piece, Scratch};
 use crate::error::Result;
-use crate::memory::{Account, Charge, Packer, Page, PagePool};
+use crate::memory::{Account, Charge, Packer, Page, PagePool, Use};
 use crate::report::{Meter, Wait};
 
 /// Which pages stay in memory.
@@ -28,8 +28,8 @@ impl Keep {
     fn page(&mut self) -> Option<Charge> {
         match self {
             Self::Reserved(charge) if charge.pages() > 0 => Some(charge.split(1, 0)),
-            Self::Reserved(charge) => charge.account().try_spare_page(),
-            Self::WhileRoom(account) => account.try_spare_page(),
+            Self::Reserved(charge) => charge.account().try_charge(Use::SpareData, 1, 0),
+            Self::WhileRoom(account) => account.try_charge(Use::SpareData, 1, 0),
             Self::Nothing => None,
         }
     }
@@ -48,7 +48,6 @@ pub(crate) struct Spool {
     /// The page that [`write`](Self::write) is filling.
     open: Option<Page>,
     next_slot: Option<Slot>,
-    writes_max: usize,
     writing: VecDeque<(Slot, usize, Reply)>,
     pieces: VecDeque<Piece>,
 }
@@ -71,7 +70,6 @@ impl Spool {
             put_bytes: 0,
             open: None,
             next_slot: None,
-            writes_max: usize::MAX,
             writing: VecDeque::new(),
             pieces: VecDeque::new(),
         }
@@ -82,10 +80,15 @@ impl Spool {
         self.in_place = Some(range);
     }
 
-    /// For a stream that may pause for ever between pages. A write that fails keeps its page until
-    /// the spool is next called, and such a stream must not sit on a pool that it shares.
-    pub fn write_one_at_a_time(&mut self) {
-        self.writes_max = 1;
+    /// Where the pages are that have been kept or written so far.
+    pub fn pieces(&self) -> &VecDeque<Piece> {
+        &self.pieces
+    }
+
+    /// As [`write`](Self::write), if the open page has room for all of `bytes`.
+    pub fn try_write(&mut self, mut bytes: &[u8]) -> bool {
+        let page = self.open.as_mut().filter(|page| page.capacity() - page.len() >= bytes.len());
+        page.map(|page| page.fill_from(&mut bytes)).is_some()
     }
 
     /// Copies `bytes` into full pages, so that the stream is a few long pieces on scratch.
@@ -110,9 +113,6 @@ impl Spool {
 
     /// An empty page to fill and [`put`](Self::put).
     pub async fn page(&mut self) -> Result<Page> {
-        while self.writing.len() > self.writes_max {
-            self.settle_oldest().await?;
-        }
         while let Some((.., reply)) = self.writing.front_mut()
             && let Some(outcome) = poll_once(reply).await
         {
@@ -164,7 +164,8 @@ impl Spool {
     pub fn put_tail(&mut self, page: Page, checksum: Option<u32>, packer: &Packer) -> Result<()> {
         if !matches!(self.keep, Keep::Nothing)
             && page.len() < page.capacity() / 8 * 7
-            && let Some(slices) = packer.pack(page.as_ref(), || self.keep.page())
+            && let Some(slices) =
+                packer.pack(page.as_ref(), || self.keep.page().or_else(|| self.pool.give_up_data()))
         {
             slices.into_iter().for_each(|slice| self.push_kept(slice));
             return Ok(());

@@ -14,6 +14,7 @@
 
 mod bytes;
 mod coder;
+mod items;
 mod order;
 pub(crate) mod radix;
 mod standalone;
@@ -22,6 +23,7 @@ mod vectors;
 
 pub(crate) use bytes::{ByteOrder, HEAD_BYTES, IntPrefix, Key, NoPrefix, VIntPrefix, WINDOW_BYTES};
 pub(crate) use coder::{Coder, Lead, Numbers, Opaque};
+pub use items::Items;
 pub use order::Order;
 pub(crate) use order::{Kind, with_coder};
 pub use standalone::{Cursor, Merge, MergeError, Merged};

@@ -18,6 +18,27 @@ pub trait Cursor {
     fn key(&self) -> &[u8];
 }
 
+/// Forwards a cursor through a pointer, so that cursors of several types can be boxed or lent.
+macro_rules! forward_cursor {
+    ($pointer:ty) => {
+        impl<C: Cursor + ?Sized> Cursor for $pointer {
+            type Error = C::Error;
+
+            #[inline]
+            fn advance(&mut self) -> Result<bool, Self::Error> {
+                (**self).advance()
+            }
+
+            #[inline]
+            fn key(&self) -> &[u8] {
+                (**self).key()
+            }
+        }
+    };
+}
+forward_cursor!(Box<C>);
+forward_cursor!(&mut C);
+
 /// Why a [`Merge`] has ended early. `input` is a cursor's position among those given.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -108,6 +129,17 @@ impl<C: Cursor> Merge<C> {
             order,
             state: State { cursors, keys, spare: SavedKey::default(), tree: None, failed: false },
         }
+    }
+
+    /// The cursors, in the order in which they were given. Once the merge has started, each that has not
+    /// ended is on the key that was returned last, or on one that has not been returned yet.
+    pub fn into_cursors(self) -> Vec<C> {
+        self.state.cursors
+    }
+
+    /// The merge has its own copy of each key, so the rest of a cursor's record may be taken.
+    pub(super) fn cursor_mut(&mut self, input: usize) -> &mut C {
+        &mut self.state.cursors[input]
     }
 
     /// Advances the cursor that was returned last, and returns the one with the least key.

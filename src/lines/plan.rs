@@ -124,7 +124,7 @@ impl Plan {
         if outside_bytes > memory_bytes - engine_bytes + OUTSIDE_BYTES_MAX {
             return Err(usage!("{}", self.decoder_too_large()));
         }
-        start_node(self.resources.builder(engine_bytes).concurrent_reduces(1).without_fetchers())
+        start_node(self.resources.builder(engine_bytes).partitions_at_once(1).without_fetchers())
     }
 
     pub(super) fn decoder_too_large(&self) -> String {

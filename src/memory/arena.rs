@@ -1,15 +1,17 @@
-//! One anonymous mapping, advised for huge pages and cut into aligned frames.
+//! Anonymous mappings, advised for huge pages and cut into aligned frames.
 //!
-//! Invariant: a frame has one owner, and keeps the mapping alive. Frames that are already resident
+//! Invariant: a frame has one owner, and keeps the mappings alive. Frames that are already resident
 //! are handed out first, so a small job touches little of a large arena.
 
+use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use rangemap::RangeSet;
 
 use crate::error::{Error, Result};
 
@@ -19,140 +21,197 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// What an idle node keeps, so that a stream of small reduces does not fault it in each time.
 const IDLE_BYTES: usize = 2 * HUGE_PAGE_BYTES;
 
-const REST_STEP_BYTES: usize = 256 << 20;
+/// What is given back under one hold of the lock.
+const TRIM_STEP_BYTES: usize = 16 << 20;
 
-pub(super) struct Arena {
-    mapping: NonNull<u8>,
-    mapping_bytes: usize,
-    /// From the mapping's start to the first frame, which is on a huge page boundary.
-    skip_bytes: usize,
+pub(crate) struct Arena {
     frame_bytes: usize,
-    frames: usize,
-    free: Mutex<Free>,
+    /// A huge page, or a frame if that is larger. Memory comes and goes in these where it can.
+    granule_bytes: usize,
+    state: Mutex<State>,
+    on_unused: Box<dyn Fn() + Send + Sync>,
 }
 
+/// Frames are known by their addresses.
 #[derive(Default)]
-struct Free {
-    resident: Vec<usize>,
-    returned: Vec<usize>,
-    /// No frame from here on has been touched.
-    untouched: usize,
+struct State {
+    mappings: Vec<Range<usize>>,
+    /// The free frames: those freed lately, the last one last; other resident ones; and the rest.
+    warm: Vec<usize>,
+    resident: RangeSet<usize>,
+    returned: RangeSet<usize>,
+    capacity_bytes: usize,
+    used_bytes: usize,
+    /// Of `warm` and `resident`, and the least that they have been since the last [`Arena::take_stock`].
+    unused_bytes: usize,
+    unused_bytes_min: usize,
+    /// Whether a part of a granule has been returned. Huge pages are then off, since khugepaged would
+    /// fill the hole in again behind the ledger's back.
+    has_holes: bool,
+    /// Whether `on_unused` has been called since the last [`Arena::take_stock`].
+    has_told: bool,
 }
-
-// SAFETY: the arena never reads or writes the mapping, and `free` gives each frame one owner.
-unsafe impl Send for Arena {}
-// SAFETY: as above.
-unsafe impl Sync for Arena {}
 
 impl Arena {
-    pub fn new(frame_bytes: usize, frames: usize) -> Result<Arc<Self>> {
-        let mapping_bytes =
-            (frame_bytes * frames).next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES;
-        let length = NonZeroUsize::new(mapping_bytes).expect("it is at least a huge page");
+    /// `on_unused` is called when more is resident and free than an idle node keeps.
+    pub(super) fn new(
+        frame_bytes: usize,
+        on_unused: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let granule_bytes = frame_bytes.max(HUGE_PAGE_BYTES);
+        Arc::new(Self {
+            frame_bytes,
+            granule_bytes,
+            state: Mutex::default(),
+            on_unused: Box::new(on_unused),
+        })
+    }
+
+    /// Maps more address space, unless there are frames for `bytes`.
+    pub(super) fn grow_to(&self, bytes: usize) -> Result<()> {
+        let mut state = self.state.lock();
+        let more_bytes =
+            bytes.saturating_sub(state.capacity_bytes).next_multiple_of(self.granule_bytes);
+        let Some(length) =
+            NonZeroUsize::new(more_bytes).map(|more| more.saturating_add(self.granule_bytes))
+        else {
+            return Ok(());
+        };
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks the address, so the mapping overlaps nothing.
-        let mapping = unsafe {
+        let start = unsafe {
             mmap_anonymous(None, length, access, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE)
         }
-        .map_err(|errno| Error::system(format!("map {mapping_bytes} bytes of memory"), errno))?
-        .cast::<u8>();
-        let skip_bytes =
-            mapping.addr().get().next_multiple_of(HUGE_PAGE_BYTES) - mapping.addr().get();
-        let arena = Self {
-            mapping,
-            mapping_bytes,
-            skip_bytes,
-            frame_bytes,
-            frames,
-            free: Mutex::default(),
-        };
-        arena.use_huge_pages(true);
-        Ok(Arc::new(arena))
+        .map_err(|errno| Error::system(format!("map {length} bytes of memory"), errno))?
+        .as_ptr()
+        .expose_provenance();
+        let first = start.next_multiple_of(self.granule_bytes);
+        state.mappings.push(start..start + length.get());
+        state.returned.insert(first..first + more_bytes);
+        state.capacity_bytes += more_bytes;
+        state.advise_huge_pages();
+        Ok(())
     }
 
     /// The caller has charged the ledger for a frame, so one is free.
-    pub fn take(self: &Arc<Self>) -> Frame {
-        let mut free = self.free.lock();
-        let index = free.resident.pop().or_else(|| free.returned.pop()).unwrap_or_else(|| {
-            free.untouched += 1;
-            free.untouched - 1
-        });
-        assert!(index < self.frames, "the ledger admitted more pages than the arena has");
-        Frame { arena: Arc::clone(self), index, start: self.start_of(index) }
+    pub(super) fn take(self: &Arc<Self>) -> Frame {
+        let state = &mut *self.state.lock();
+        if state.unused_bytes == 0 {
+            let bytes = if state.has_holes { self.frame_bytes } else { self.granule_bytes };
+            state.resident.insert(take_lowest(&mut state.returned, bytes));
+            state.unused_bytes = bytes;
+        }
+        let start = state
+            .warm
+            .pop()
+            .unwrap_or_else(|| take_lowest(&mut state.resident, self.frame_bytes).start);
+        state.used_bytes += self.frame_bytes;
+        state.unused_bytes -= self.frame_bytes;
+        state.unused_bytes_min = state.unused_bytes_min.min(state.unused_bytes);
+        Frame { arena: Arc::clone(self), start: pointer(start).cast() }
     }
 
     /// Returns free frames to the kernel until at most `bytes` are resident, to make way for heap.
-    pub fn shrink_to(&self, bytes: usize) {
-        let mut free = self.free.lock();
-        while (free.untouched - free.returned.len()) * self.frame_bytes > bytes
-            && let Some(index) = free.resident.pop()
-        {
-            if free.returned.is_empty() {
-                // khugepaged would fill the holes in again, behind the ledger's back.
-                self.use_huge_pages(false);
+    pub(super) fn shrink_to(&self, bytes: usize) {
+        let mut state = self.state.lock();
+        let excess = |state: &State| (state.used_bytes + state.unused_bytes).saturating_sub(bytes);
+        while excess(&state) > 0 && state.unused_bytes > 0 {
+            let excess_bytes = excess(&state);
+            if self.return_highest(&mut state, excess_bytes) == 0 {
+                state.has_holes = true;
+                state.advise_huge_pages();
             }
-            // SAFETY: the frame is free, and the lock keeps it so.
-            unsafe { self.discard(index..index + 1) };
-            free.returned.push(index);
         }
     }
 
-    /// If no frame is in use, returns some to the kernel and says whether there are more to return.
-    /// It takes milliseconds, so a new reduce never waits long for the lock.
-    pub fn rest(&self) -> bool {
-        let mut free = self.free.lock();
-        let kept = IDLE_BYTES / self.frame_bytes;
-        if free.untouched <= kept || free.resident.len() + free.returned.len() < free.untouched {
-            return false;
+    /// Starts a period of watching. Returns how much beyond an idle node's share nobody has needed
+    /// since the last call, and how much is free now.
+    pub fn take_stock(&self) -> [usize; 2] {
+        let mut state = self.state.lock();
+        let stock = [state.unused_bytes_min.min(state.unused_bytes), state.unused_bytes];
+        (state.unused_bytes_min, state.has_told) = (state.unused_bytes, false);
+        // The lowest frames are used next, so the highest come to be free in whole granules.
+        state.cool(self.frame_bytes);
+        stock.map(|bytes| bytes.saturating_sub(IDLE_BYTES))
+    }
+
+    /// Returns a part of `bytes` to the kernel, and says how much that is.
+    pub fn trim(&self, bytes: usize) -> usize {
+        let mut state = self.state.lock();
+        let returned_bytes = self.return_highest(&mut state, bytes.min(TRIM_STEP_BYTES));
+        if state.has_holes && state.used_bytes == 0 && state.unused_bytes <= IDLE_BYTES {
+            while self.return_highest(&mut state, IDLE_BYTES) > 0 {}
+            state.has_holes = false;
+            state.advise_huge_pages();
         }
-        let per_step = REST_STEP_BYTES / self.frame_bytes;
-        let first = ((free.untouched - 1) / per_step * per_step).max(kept);
-        // SAFETY: every frame is free, and the lock keeps it so.
-        unsafe { self.discard(first..self.frames) };
-        free.resident.retain(|&index| index < first);
-        free.returned.retain(|&index| index < first);
-        free.untouched = first;
-        if first == kept {
-            *free =
-                Free { resident: (0..kept).rev().collect(), returned: Vec::new(), untouched: kept };
-            self.use_huge_pages(true);
-        }
-        first > kept
+        // Whoever has been waiting goes before the next step.
+        MutexGuard::unlock_fair(state);
+        returned_bytes
     }
 
-    pub fn frames_in_use(&self) -> usize {
-        let free = self.free.lock();
-        free.untouched - free.resident.len() - free.returned.len()
+    pub(super) fn note_unused(&self) {
+        (self.on_unused)();
     }
 
-    fn start_of(&self, index: usize) -> NonNull<u8> {
-        assert!(index <= self.frames);
-        // SAFETY: the mapping holds the skip and all frames.
-        unsafe { self.mapping.add(self.skip_bytes + index * self.frame_bytes) }
+    pub(super) fn frames_in_use(&self) -> usize {
+        self.state.lock().used_bytes / self.frame_bytes
     }
 
-    fn use_huge_pages(&self, wanted: bool) {
-        let wanted = wanted && has_small_huge_pages(kernel_page_bytes());
-        let advice = if wanted { MmapAdvise::MADV_HUGEPAGE } else { MmapAdvise::MADV_NOHUGEPAGE };
-        if !cfg!(miri) {
-            // SAFETY: this advice changes no contents. A kernel without huge pages refuses it, harmlessly.
-            let _ = unsafe { madvise(self.mapping.cast(), self.mapping_bytes, advice) };
-        }
-    }
-
-    /// # Safety
-    /// Nobody may own these frames, since their contents become zero.
-    unsafe fn discard(&self, frames: Range<usize>) {
+    /// Returns one range of free frames, of up to `bytes` or a little more, and says how long it is.
+    /// It makes no first hole.
+    fn return_highest(&self, state: &mut State, bytes: usize) -> usize {
+        state.cool(self.frame_bytes);
+        let unit = if state.has_holes { self.frame_bytes } else { self.granule_bytes };
+        let whole_units =
+            |range: &Range<usize>| range.start.next_multiple_of(unit)..range.end / unit * unit;
+        let Some(range) = state
+            .resident
+            .iter()
+            .rev()
+            .map(whole_units)
+            .find(|range| !range.is_empty() && bytes > 0)
+        else {
+            return 0;
+        };
+        let range = range.end - range.len().min(bytes.next_multiple_of(unit))..range.end;
         // The kernel refuses an unaligned start but rounds the length up, which would reach into a
         // neighbour. So only whole kernel pages go.
-        if self.frame_bytes.is_multiple_of(kernel_page_bytes()) && !cfg!(miri) {
-            let start = self.start_of(frames.start).cast();
-            // SAFETY: the range is inside the mapping, and the caller vouches that it is unused.
-            let _ = unsafe {
-                madvise(start, frames.len() * self.frame_bytes, MmapAdvise::MADV_DONTNEED)
-            };
+        if unit.is_multiple_of(kernel_page_bytes()) && !cfg!(miri) {
+            // SAFETY: these frames are free, and the lock keeps them so.
+            _ = unsafe { madvise(pointer(range.start), range.len(), MmapAdvise::MADV_DONTNEED) };
+        }
+        state.resident.remove(range.clone());
+        state.returned.insert(range.clone());
+        state.unused_bytes -= range.len();
+        range.len()
+    }
+}
+
+impl State {
+    fn cool(&mut self, frame_bytes: usize) {
+        self.resident.extend(self.warm.drain(..).map(|start| start..start + frame_bytes));
+    }
+
+    fn advise_huge_pages(&self) {
+        let is_wanted = !self.has_holes && has_small_huge_pages(kernel_page_bytes());
+        let advice =
+            if is_wanted { MmapAdvise::MADV_HUGEPAGE } else { MmapAdvise::MADV_NOHUGEPAGE };
+        for mapping in self.mappings.iter().filter(|_| !cfg!(miri)) {
+            // SAFETY: this advice changes no contents. A kernel without huge pages refuses it, harmlessly.
+            _ = unsafe { madvise(pointer(mapping.start), mapping.len(), advice) };
         }
     }
+}
+
+fn take_lowest(ranges: &mut RangeSet<usize>, bytes: usize) -> Range<usize> {
+    let lowest = ranges.first().filter(|lowest| lowest.len() >= bytes);
+    let start = lowest.expect("the ledger admits no more pages than the arena has").start;
+    ranges.remove(start..start + bytes);
+    start..start + bytes
+}
+
+fn pointer(address: usize) -> NonNull<c_void> {
+    NonNull::new(std::ptr::with_exposed_provenance_mut(address)).expect("nothing is mapped at zero")
 }
 
 fn kernel_page_bytes() -> usize {
@@ -168,15 +227,16 @@ fn has_small_huge_pages(kernel_page_bytes: usize) -> bool {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        // SAFETY: every frame holds the arena, so none is left.
-        let _ = unsafe { munmap(self.mapping.cast(), self.mapping_bytes) };
+        for mapping in &self.state.get_mut().mappings {
+            // SAFETY: every frame holds the arena, so none is left.
+            _ = unsafe { munmap(pointer(mapping.start), mapping.len()) };
+        }
     }
 }
 
 /// Sole ownership of one frame's bytes, which are initialized and never move.
 pub(super) struct Frame {
     arena: Arc<Arena>,
-    index: usize,
     start: NonNull<u8>,
 }
 
@@ -199,15 +259,41 @@ impl Frame {
 
 impl Drop for Frame {
     fn drop(&mut self) {
-        self.arena.free.lock().resident.push(self.index);
+        let mut state = self.arena.state.lock();
+        state.warm.push(self.start.addr().get());
+        state.used_bytes -= self.arena.frame_bytes;
+        state.unused_bytes += self.arena.frame_bytes;
+        if state.unused_bytes > IDLE_BYTES && !std::mem::replace(&mut state.has_told, true) {
+            drop(state);
+            self.arena.note_unused();
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_period_has_not_needed_goes_back_while_other_frames_are_in_use() {
+        let arena = Arena::new(1 << 16, || ());
+        [8 << 20, 32 << 20].into_iter().for_each(|bytes| arena.grow_to(bytes).unwrap());
+        let mut frames = Vec::from_iter((0..512).map(|_| arena.take()));
+        frames.truncate(1);
+        arena.take_stock();
+        drop(Vec::from_iter((0..95).map(|_| arena.take())));
+        let [mut unneeded_bytes, _] = arena.take_stock();
+        assert_eq!(unneeded_bytes, (26 << 20) - IDLE_BYTES);
+        while unneeded_bytes > 0 {
+            unneeded_bytes -= arena.trim(unneeded_bytes);
+        }
+        let state = arena.state.lock();
+        assert_eq!((state.used_bytes + state.unused_bytes, state.has_holes), (10 << 20, false));
+    }
+
     #[test]
     fn huge_pages_are_refused_where_one_could_break_the_cap() {
         let sizes = [4 << 10, 16 << 10, 64 << 10];
-        assert_eq!(sizes.map(super::has_small_huge_pages), [true, false, false]);
+        assert_eq!(sizes.map(has_small_huge_pages), [true, false, false]);
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A waiter starts listening, then looks at the ledger, then sleeps, so no change is missed.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use event_listener::{Event, EventListener};
@@ -10,19 +10,19 @@ use futures_channel::oneshot;
 use parking_lot::Mutex;
 
 use super::arena::{Arena, Frame};
-use super::ledger::{Ledger, Use};
+use super::holding::{self, Use};
+use super::ledger::{Id, Ledger};
 use super::{Limits, Room};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::report::MemoryUse;
 
 /// A node's memory.
 pub(crate) struct Budget {
     limits: Limits,
-    arena: Arc<Arena>,
+    pub(crate) arena: Arc<Arena>,
     state: Mutex<State>,
-    released: Event,
-    refused: Event,
-    on_idle: Box<dyn Fn() + Send + Sync>,
+    /// Notified whenever somebody who waits may be able to go on.
+    changed: Event,
 }
 
 struct State {
@@ -30,27 +30,21 @@ struct State {
     /// The part of all charges that is spent outside the arena.
     heap_bytes: u64,
     queue: VecDeque<oneshot::Sender<Account>>,
+    /// Each reduce's [`Account::owes`].
+    debtors: BTreeMap<Id, Arc<Event>>,
 }
 
 impl Budget {
-    /// `on_idle` is called whenever the last reduce has left.
-    pub fn new(limits: Limits, on_idle: impl Fn() + Send + Sync + 'static) -> Result<Arc<Self>> {
-        let pages = limits.shared_bytes() / limits.page_bytes;
-        Ok(Arc::new(Self {
-            limits,
-            arena: Arena::new(limits.page_bytes as usize, pages as usize)?,
-            state: Mutex::new(State {
-                ledger: Ledger::new(limits),
-                heap_bytes: 0,
-                queue: VecDeque::new(),
-            }),
-            released: Event::new(),
-            refused: Event::new(),
-            on_idle: Box::new(on_idle),
-        }))
+    /// `on_unused` is called when there may be pages or scratch space to give back. It must not block.
+    pub fn new(limits: Limits, on_unused: impl Fn() + Send + Sync + 'static) -> Result<Arc<Self>> {
+        let arena = Arena::new(limits.page_bytes as usize, on_unused);
+        arena.grow_to(limits.memory_bytes as usize)?;
+        let (heap_bytes, queue, debtors) = Default::default();
+        let state = Mutex::new(State { ledger: Ledger::new(limits), heap_bytes, queue, debtors });
+        Ok(Arc::new(Self { limits, arena, state, changed: Event::new() }))
     }
 
-    /// Queues for a slot. Accounts are given out in the order of these calls.
+    /// Accounts are given out in the order of these calls, and at once unless their number is limited.
     pub fn admit(self: &Arc<Self>) -> oneshot::Receiver<Account> {
         let (sender, receiver) = oneshot::channel();
         self.state.lock().queue.push_back(sender);
@@ -58,59 +52,136 @@ impl Budget {
         receiver
     }
 
-    /// If no page is in use, returns some to the kernel and says whether there are more.
-    pub fn rest(&self) -> bool {
-        self.arena.rest()
+    /// As [`admit`](Self::admit), unless the node is full.
+    pub fn try_admit(self: &Arc<Self>) -> Result<oneshot::Receiver<Account>> {
+        let mut state = self.state.lock();
+        let account =
+            (!state.is_full()).then(|| self.open(&mut state)).flatten().ok_or(Error::Full)?;
+        drop(state);
+        let (sender, receiver) = oneshot::channel();
+        _ = sender.send(account);
+        Ok(receiver)
+    }
+
+    /// Completes once [`try_admit`](Self::try_admit) would succeed.
+    pub async fn room(&self) {
+        self.until(|state| !state.is_full()).await;
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.state.lock().ledger.memory_bytes
+    }
+
+    pub fn set_memory(&self, memory_bytes: u64) -> Result<()> {
+        self.limits.check_memory(memory_bytes)?;
+        self.arena.grow_to(memory_bytes as usize)?;
+        self.update(|state| (state.ledger.set_memory(memory_bytes), true));
+        Ok(())
+    }
+
+    /// Completes once the charges and the resident pages keep to the budget.
+    pub async fn shrunk(&self) {
+        self.until(|state| !state.ledger.is_shrinking()).await;
     }
 
     pub fn usage(&self) -> MemoryUse {
         let state = self.state.lock();
         let (used_bytes, peak_bytes) = state.ledger.used_bytes();
         let pages_in_use = self.arena.frames_in_use() as u64;
+        let pages =
+            (state.ledger.memory_bytes - self.limits.outside_bytes) / self.limits.page_bytes;
         MemoryUse {
             used_bytes,
             peak_bytes,
             pages_in_use,
-            pages_free: self.limits.shared_bytes() / self.limits.page_bytes - pages_in_use,
-            reduces_running: state.ledger.open_slots(),
+            pages_free: pages.saturating_sub(pages_in_use),
+            reduces_running: state.debtors.len(),
             reduces_queued: state.queue.iter().filter(|waiter| !waiter.is_canceled()).count(),
         }
     }
 
-    fn admit_next(self: &Arc<Self>) {
-        let mut state = self.state.lock();
-        while state.queue.front().is_some_and(oneshot::Sender::is_canceled) {
-            state.queue.pop_front();
+    async fn until(&self, holds: impl Fn(&State) -> bool) {
+        loop {
+            let changed = self.changed.listen();
+            if holds(&self.state.lock()) {
+                return;
+            }
+            changed.await;
         }
-        if !state.queue.is_empty()
-            && let Some(slot) = state.ledger.open()
-        {
+    }
+
+    fn admit_next(self: &Arc<Self>) {
+        loop {
+            let mut state = self.state.lock();
+            while state.queue.front().is_some_and(oneshot::Sender::is_canceled) {
+                state.queue.pop_front();
+            }
+            let Some(account) = (!state.queue.is_empty()).then(|| self.open(&mut state)).flatten()
+            else {
+                return;
+            };
             let waiter = state.queue.pop_front().expect("the queue is not empty");
             drop(state);
-            // If the waiter has just gone, the account is dropped, which admits the next one.
-            let _ = waiter.send(Account(Arc::new(Slot { budget: Arc::clone(self), index: slot })));
-        } else if state.ledger.open_slots() == 0 {
-            drop(state);
-            (self.on_idle)();
+            // If the waiter has just gone, the account is dropped again.
+            _ = waiter.send(account);
         }
-        // Every fair share has changed.
-        self.released.notify(usize::MAX);
+    }
+
+    fn open(self: &Arc<Self>, state: &mut State) -> Option<Account> {
+        let (id, owes) = (state.ledger.open()?, Arc::new(Event::new()));
+        state.debtors.insert(id, Arc::clone(&owes));
+        Some(Account(Arc::new(Entry { budget: Arc::clone(self), id, owes })))
+    }
+
+    /// Makes a change, and then wakes the reduces that owe memory. `change` also returns whether it
+    /// concerns those who wait.
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> (T, bool)) -> T {
+        let mut state = self.state.lock();
+        let (output, concerns_waiters) = change(&mut state);
+        if state.ledger.finish_shrinking() {
+            self.fit_arena(&state);
+        }
+        let debtors: Vec<_> =
+            state.ledger.debts().map(|(id, _)| Arc::clone(&state.debtors[&id])).collect();
+        drop(state);
+        debtors.iter().for_each(|owes| _ = owes.notify(usize::MAX));
+        if concerns_waiters {
+            self.changed.notify(usize::MAX);
+        }
+        output
+    }
+
+    /// Gives the kernel the free pages that the budget has no room for beside the heap.
+    fn fit_arena(&self, state: &State) {
+        let bytes = state.ledger.memory_bytes - self.limits.outside_bytes;
+        self.arena.shrink_to(bytes.saturating_sub(state.heap_bytes) as usize);
     }
 }
 
-/// One admitted reduce's claim on the budget. The slot is free once every clone and charge is gone.
-#[derive(Clone)]
-pub(crate) struct Account(Arc<Slot>);
-
-struct Slot {
-    budget: Arc<Budget>,
-    index: usize,
+impl State {
+    fn is_full(&self) -> bool {
+        self.ledger.is_full() || self.queue.iter().any(|waiter| !waiter.is_canceled())
+    }
 }
 
-impl Drop for Slot {
+/// One admitted reduce's claim on the budget. The reduce has left once every clone and charge is gone.
+#[derive(Clone)]
+pub(crate) struct Account(Arc<Entry>);
+
+struct Entry {
+    budget: Arc<Budget>,
+    id: Id,
+    owes: Arc<Event>,
+}
+
+impl Drop for Entry {
     fn drop(&mut self) {
-        self.budget.state.lock().ledger.close(self.index);
+        self.budget.update(|state| {
+            state.debtors.remove(&self.id);
+            (state.ledger.close(self.id), true)
+        });
         self.budget.admit_next();
+        self.budget.arena.note_unused();
     }
 }
 
@@ -119,90 +190,146 @@ impl Account {
         &self.0.budget.limits
     }
 
+    /// The largest record under the budget as it is now.
+    pub fn record_bytes_max(&self) -> u64 {
+        self.limits().record_bytes_in(self.0.budget.memory_bytes())
+    }
+
     pub fn room(&self) -> Room {
-        self.0.budget.state.lock().ledger.room(self.0.index)
+        self.0.budget.state.lock().ledger.room(self.0.id)
     }
 
-    /// Completes when any reduce has released memory.
-    pub fn released(&self) -> EventListener {
-        self.0.budget.released.listen()
+    /// Completes when memory has been released, or what is due to a reduce may have changed.
+    pub fn changed(&self) -> EventListener {
+        self.0.budget.changed.listen()
     }
 
-    /// Completes when any reduce has been refused memory for data, which may call for a spill.
-    pub fn refused(&self) -> EventListener {
-        self.0.budget.refused.listen()
+    /// Completes at any change that leaves this reduce [owing](Room::owed) memory.
+    pub fn owes(&self) -> EventListener {
+        self.0.owes.listen()
+    }
+
+    /// Charges for so many pages, and for heap.
+    pub fn try_charge(&self, kind: Use, pages: u64, heap_bytes: u64) -> Option<Charge> {
+        self.try_charge_and(kind, pages, heap_bytes, None)
     }
 
     pub fn try_data(&self, pages: u64) -> Option<Charge> {
-        self.try_pages(Use::Data, pages)
+        self.try_charge(Use::Data, pages, 0)
     }
 
-    /// A page for a stream that can do without it.
-    pub fn try_spare_page(&self) -> Option<Charge> {
-        self.try_pages(Use::Spare, 1)
+    /// Charges for the final merge. The error is what to [`want`](Self::want) for it.
+    pub fn try_start_reading(&self, pages: u64, heap_bytes: u64) -> Result<Charge, u64> {
+        self.try_charge_and(Use::Pinned, pages, heap_bytes, Some(holding::State::Reading))
+            .ok_or_else(|| {
+                let bytes = pages * self.limits().page_bytes + heap_bytes;
+                self.0.budget.state.lock().ledger.needed_to_pin(self.0.id, bytes)
+            })
     }
 
-    /// Waits for room for data, and meanwhile shows the planner that it must spill. Gives up as
-    /// soon as `worth_waiting` says so.
+    /// Says that the final merge can spill nothing more.
+    pub fn settle(&self) {
+        self.0.budget.update(|State { ledger, .. }| {
+            ledger.change(self.0.id, |held| held.state = holding::State::Settled);
+            ((), ledger.has_waiters())
+        });
+    }
+
+    /// Waits for pages, and meanwhile has others spill for them.
+    pub async fn charge(&self, kind: Use, pages: u64) -> Charge {
+        let charge = self.wait(pages, |_| Some(kind)).await;
+        charge.expect("it never gives up")
+    }
+
+    /// As [`charge`](Self::charge), for data. Gives up as soon as `worth_waiting` says so.
     pub async fn data(&self, pages: u64, worth_waiting: impl Fn(&Room) -> bool) -> Option<Charge> {
         if let Some(charge) = self.try_data(pages) {
             return Some(charge);
         }
-        let mut want = None;
+        let kind = |bytes: u64| {
+            let data = self.0.budget.state.lock().ledger.holdings[&self.0.id].data as u64;
+            let is_first = data + bytes <= self.limits().data_floor_bytes();
+            worth_waiting(&self.room()).then_some(if is_first { Use::FirstData } else { Use::Data })
+        };
+        self.wait(pages, kind).await
+    }
+
+    /// Keeps `want` at `bytes` for `kind`.
+    pub fn want(&self, want: &mut Option<Want>, kind: Use, bytes: u64) {
+        if want.as_ref().is_none_or(|want| (want.kind, want.bytes) != (kind, bytes)) {
+            let new = Want { account: self.clone(), kind, bytes };
+            new.count(1);
+            *want = Some(new);
+        }
+    }
+
+    async fn wait(&self, pages: u64, kind: impl Fn(u64) -> Option<Use>) -> Option<Charge> {
+        let (bytes, mut want, mut changed) = (pages * self.limits().page_bytes, None, None);
         loop {
-            let released = self.released();
-            if !worth_waiting(&self.room()) {
-                return None;
-            }
-            want.get_or_insert_with(|| Want::new(self, pages * self.limits().page_bytes));
-            if let Some(charge) = self.try_data(pages) {
+            let kind = kind(bytes)?;
+            if let Some(charge) = self.try_charge(kind, pages, 0) {
                 return Some(charge);
             }
-            released.await;
+            if let Some(changed) = changed.take() {
+                self.want(&mut want, kind, bytes);
+                changed.await;
+            }
+            changed = Some(self.changed());
         }
     }
 
-    /// Charges for a piece of work.
-    pub fn try_work(&self, pages: u64, heap_bytes: u64) -> Option<Charge> {
-        let bytes = pages * self.limits().page_bytes + heap_bytes;
-        let mut charge = self.try_charge(Use::Work, bytes)?;
-        charge.spend_on_heap(heap_bytes);
-        Some(charge)
+    fn try_charge_and(
+        &self,
+        kind: Use,
+        pages: u64,
+        heap_bytes: u64,
+        next: Option<holding::State>,
+    ) -> Option<Charge> {
+        let (Entry { budget, id, .. }, page_bytes) = (&*self.0, self.limits().page_bytes);
+        let bytes = pages.saturating_mul(page_bytes).saturating_add(heap_bytes);
+        let is_granted = budget.update(|state| {
+            if !state.ledger.try_charge(*id, kind, bytes) {
+                return (false, false);
+            }
+            next.into_iter().for_each(|next| state.ledger.change(*id, |held| held.state = next));
+            state.heap_bytes += heap_bytes;
+            if heap_bytes > 0 {
+                budget.fit_arena(state);
+            }
+            (true, matches!(kind, Use::Pinned | Use::Inbox) && state.ledger.has_waiters())
+        });
+        is_granted.then(|| Charge { account: self.clone(), kind, bytes, heap_bytes })
     }
 
-    /// Charges for a record to be put together on the heap.
-    pub fn try_record(&self, bytes: u64) -> Option<Charge> {
-        self.try_charge(Use::Record, bytes).or_else(|| self.try_work(0, bytes))
-    }
-
-    fn try_pages(&self, kind: Use, pages: u64) -> Option<Charge> {
-        let charge = self.try_charge(kind, pages.saturating_mul(self.limits().page_bytes));
-        if charge.is_none() {
-            self.0.budget.refused.notify(usize::MAX);
-        }
-        charge
-    }
-
-    fn try_charge(&self, kind: Use, bytes: u64) -> Option<Charge> {
-        let granted = self.0.budget.state.lock().ledger.try_charge(self.0.index, kind, bytes);
-        granted.then(|| Charge { account: self.clone(), kind, bytes, heap_bytes: 0 })
-    }
-}
-
-/// Bytes that a fetch is waiting for.
-struct Want<'a>(&'a Account, u64);
-
-impl<'a> Want<'a> {
-    fn new(account: &'a Account, bytes: u64) -> Self {
-        *account.0.budget.state.lock().ledger.wanted(account.0.index) += bytes;
-        Self(account, bytes)
+    /// The caller has a charge for it.
+    pub(super) fn take_frame(&self) -> Frame {
+        self.0.budget.arena.take()
     }
 }
 
-impl Drop for Want<'_> {
+/// Bytes that somebody is waiting for, until this is dropped.
+pub(crate) struct Want {
+    account: Account,
+    kind: Use,
+    bytes: u64,
+}
+
+impl Want {
+    fn count(&self, sign: i64) {
+        self.account.0.budget.update(|State { ledger, .. }| {
+            let concerns_waiters = match self.kind {
+                Use::Transit => !ledger.is_wanted(Use::Transit),
+                Use::Pinned | Use::Pass => sign < 0 && ledger.is_wanted(Use::Data),
+                _ => false,
+            };
+            (*ledger.wanted(self.kind) += sign * self.bytes as i64, concerns_waiters)
+        });
+    }
+}
+
+impl Drop for Want {
     fn drop(&mut self) {
-        let Self(Account(slot), bytes) = self;
-        *slot.budget.state.lock().ledger.wanted(slot.index) -= *bytes;
+        self.count(-1);
     }
 }
 
@@ -232,9 +359,17 @@ impl Charge {
         Self { account: self.account.clone(), kind: self.kind, bytes, heap_bytes }
     }
 
-    /// Adds a charge of the same account and use to this one.
+    /// Adds a charge of the same account to this one. If its use is another, the caller then frees as much data.
     pub fn absorb(&mut self, mut other: Self) {
-        assert!(self.kind == other.kind && Arc::ptr_eq(&self.account.0, &other.account.0));
+        let Entry { budget, id, .. } = &*self.account.0;
+        assert!(Arc::ptr_eq(&self.account.0, &other.account.0));
+        if !(self.kind == other.kind || self.is_data() && other.is_data()) {
+            let convert = |held: &mut holding::Holding| {
+                *held.of(other.kind) -= other.bytes as i64;
+                *held.of(self.kind) += other.bytes as i64;
+            };
+            budget.update(|state| (state.ledger.change(*id, convert), true));
+        }
         self.bytes += std::mem::take(&mut other.bytes);
         self.heap_bytes += std::mem::take(&mut other.heap_bytes);
     }
@@ -246,17 +381,19 @@ impl Charge {
         assert!(self.heap_bytes <= self.bytes);
         let mut state = budget.state.lock();
         state.heap_bytes += bytes;
-        let arena_bytes = budget.limits.shared_bytes() - state.heap_bytes;
-        drop(state);
-        budget.arena.shrink_to(arena_bytes as usize);
+        budget.fit_arena(&state);
+    }
+
+    pub fn kind(&self) -> Use {
+        self.kind
     }
 
     pub fn account(&self) -> &Account {
         &self.account
     }
 
-    pub(super) fn take_frame(&self) -> Frame {
-        self.account.0.budget.arena.take()
+    pub(super) fn is_data(&self) -> bool {
+        matches!(self.kind, Use::Data | Use::FirstData | Use::SpareData)
     }
 }
 
@@ -265,11 +402,10 @@ impl Drop for Charge {
         if self.bytes == 0 {
             return;
         }
-        let Slot { budget, index } = &*self.account.0;
-        let mut state = budget.state.lock();
-        state.heap_bytes -= self.heap_bytes;
-        state.ledger.release(*index, self.kind, self.bytes);
-        drop(state);
-        budget.released.notify(usize::MAX);
+        let Entry { budget, id, .. } = &*self.account.0;
+        budget.update(|state| {
+            state.heap_bytes -= self.heap_bytes;
+            (state.ledger.change(*id, |held| *held.of(self.kind) -= self.bytes as i64), true)
+        });
     }
 }

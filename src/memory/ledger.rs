@@ -1,206 +1,296 @@
-//! Counts who holds how much of the budget. Performs no I/O and never waits.
+//! Counts who holds how much of the budget, and says who must spill. Performs no I/O and never waits.
 //!
-//! Invariant: the floors of all slots, taken or not, plus what is borrowed above them, never pass
-//! the shared bytes. So a reduce can always have its floor, whatever the others do or fail to do,
-//! and a floor is enough to finish any job by spilling.
+//! ```text
+//! │ long records │ a spill │ transit │ data and final merges ──►     │ floors │ headroom │
+//! ╰─── reserves, shared by all ─────╯                                 ╰─ left by large reduces ─╯
+//! ```
+//!
+//! Nothing is set aside for any one reduce. Progress rests on three rules:
+//! 1. The reserves are never lent, so some data can always be received and spilled.
+//! 2. Whoever lacks memory says so, and the reduces with the most data then *owe* it, and spill.
+//! 3. Later reduces never pin what the oldest needs for its final merge.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Limits;
+use super::holding::{Holding, State, Totals, Use};
 
-/// What memory is held for. Each use has a floor of its own, so data never crowds out merging.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Use {
-    /// Map outputs and runs at rest, which a spill can free.
-    Data,
-    /// Data of a stream that may never end. It is only ever borrowed, so it cannot use up the floor.
-    Spare,
-    /// Cursors, codec state and pages in transit.
-    Work,
-    /// A long record put together for the reducer. The oldest reduce has a reserve of its own for
-    /// that, and the others share one. So a caller that reads its reduces in order never waits on a
-    /// later one, and an iterator that is never read holds up nobody.
-    Record,
-}
+/// Reduces are numbered as they are admitted, so a lower number is older.
+pub(super) type Id = u64;
 
-/// One reduce's view of the budget at one moment, in bytes.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Room {
-    /// Free for data.
-    pub data: u64,
-    /// What would be free for data if this reduce held nothing.
-    pub data_capacity: u64,
-    /// Free for work, within the reduce's fair share.
-    pub work: u64,
-    /// Free for work at the expense of fairness.
-    pub work_unfair: u64,
-    /// What is certain to be free for one merge when no other is running.
-    pub work_floor: u64,
-    /// What would be free for work on an empty node.
-    pub work_ever: u64,
-    /// How much more than `data` the reduce's waiting fetches want.
-    pub short: u64,
-    /// How far the reduce is over its fair share while another goes without.
-    pub owed: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Holding {
-    /// How many reduces were admitted before it.
-    ticket: u64,
-    data: u64,
-    spare: u64,
-    work: u64,
-    record: u64,
-    wanted: u64,
-    /// It was refused data that its fair share would have covered.
-    denied: bool,
-}
+/// Only so many reduces are asked to spill at once.
+const DEBTORS_MAX: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct Ledger {
-    limits: Limits,
-    slots: Vec<Option<Holding>>,
-    open: u64,
+    pub(super) limits: Limits,
+    pub(super) memory_bytes: u64,
+    /// The budget that the charges still keep to. It lags behind one that has been lowered.
+    ceiling_bytes: u64,
+    pub(super) holdings: BTreeMap<Id, Holding>,
+    pub(super) totals: Totals,
+    /// The reduces that can spill, by their data.
+    spillable: BTreeSet<(i64, Id)>,
+    /// The bytes that are being waited for, by their use.
+    wanted: [i64; Use::COUNT],
     admitted: u64,
-    pool: u64,
-    borrowed: u64,
-    used: u64,
-    used_peak: u64,
+    peak_bytes: u64,
 }
 
 impl Ledger {
     pub fn new(limits: Limits) -> Self {
-        let floors = (limits.work_floor_bytes() + limits.data_floor_bytes()) * limits.slots as u64;
         Self {
             limits,
-            slots: vec![None; limits.slots],
-            open: 0,
+            memory_bytes: limits.memory_bytes,
+            ceiling_bytes: limits.memory_bytes,
+            holdings: BTreeMap::new(),
+            totals: Totals::default(),
+            spillable: BTreeSet::new(),
+            wanted: [0; Use::COUNT],
             admitted: 0,
-            pool: limits.shared_bytes() - floors,
-            borrowed: 0,
-            used: 0,
-            used_peak: 0,
+            peak_bytes: 0,
         }
     }
 
-    /// Takes a free slot, if there is one.
-    pub fn open(&mut self) -> Option<usize> {
-        let slot = self.slots.iter().position(Option::is_none)?;
-        self.slots[slot] = Some(Holding { ticket: self.admitted, ..Holding::default() });
-        self.admitted += 1;
-        self.open += 1;
-        Some(slot)
+    /// Admits a reduce, unless as many are running as may.
+    pub fn open(&mut self) -> Option<Id> {
+        (self.holdings.len() < self.limits.reduces_max).then(|| {
+            self.admitted += 1;
+            self.holdings.insert(self.admitted, Holding::default());
+            self.admitted
+        })
     }
 
-    pub fn close(&mut self, slot: usize) {
-        let held = self.slots[slot].take().expect("the slot is open");
-        assert_eq!(
-            held.data + held.spare + held.work + held.record + held.wanted,
-            0,
-            "a charge outlived its account"
-        );
-        self.open -= 1;
+    pub fn close(&mut self, id: Id) {
+        let held = self.holdings.remove(&id).expect("the reduce is open");
+        assert_eq!(held.total(), 0, "a charge outlived its account");
+        self.totals = self.totals.count(-1, &held, &self.limits);
     }
 
-    pub fn open_slots(&self) -> usize {
-        self.open as usize
+    /// Whether a new reduce would have to wait for another's reader, or for its turn.
+    pub fn is_full(&self) -> bool {
+        let Totals { held, settled_data, .. } = self.totals;
+        self.holdings.len() >= self.limits.reduces_max
+            || self.pool() - held.pinned - settled_data - self.kept_for_oldest(None)
+                < self.limits.data_floor_bytes() as i64
     }
 
     /// The bytes charged now, and the most that ever were.
     pub fn used_bytes(&self) -> (u64, u64) {
-        (self.used, self.used_peak)
+        (self.totals.held.total() as u64, self.peak_bytes)
     }
 
-    pub fn room(&self, slot: usize) -> Room {
-        let held = self.slots[slot].expect("the slot is open");
-        let (data_floor, work_floor) =
-            (self.limits.data_floor_bytes(), self.limits.work_floor_bytes());
-        let (share, own, unlent) =
-            (self.pool / self.open, self.borrowed_by(&held), self.pool - self.borrowed);
-        let fair = self.fair_loan(&held);
-        let data = data_floor.saturating_sub(held.data) + fair;
-        let anyone_denied = || self.slots.iter().flatten().any(|other| other.denied);
-        Room {
-            data,
-            data_capacity: data_floor + share.min(unlent + own),
-            work: work_floor.saturating_sub(held.work) + fair,
-            work_unfair: work_floor.saturating_sub(held.work) + unlent,
-            work_floor: self.limits.merge_floor_bytes,
-            work_ever: work_floor + self.pool,
-            short: held.wanted.saturating_sub(data),
-            owed: if own > share && anyone_denied() { own - share } else { 0 },
+    pub fn set_memory(&mut self, memory_bytes: u64) {
+        (self.memory_bytes, self.ceiling_bytes) =
+            (memory_bytes, self.ceiling_bytes.max(memory_bytes));
+    }
+
+    pub fn is_shrinking(&self) -> bool {
+        self.ceiling_bytes > self.memory_bytes
+    }
+
+    /// Returns true once for each lowered budget: when the charges have come to keep to it.
+    pub fn finish_shrinking(&mut self) -> bool {
+        let has_shrunk = self.is_shrinking() && self.free() >= 0;
+        self.ceiling_bytes = if has_shrunk { self.memory_bytes } else { self.ceiling_bytes };
+        has_shrunk
+    }
+
+    pub fn try_charge(&mut self, id: Id, kind: Use, bytes: u64) -> bool {
+        let is_free =
+            bytes == 0 || i64::try_from(bytes).is_ok_and(|bytes| bytes <= self.free_for(id, kind));
+        if is_free {
+            self.change(id, |held| *held.of(kind) += bytes as i64);
         }
+        is_free
     }
 
-    /// Charges `bytes` if they are free. Only data is held to the fair share: work is sized by the
-    /// planner, which passes the share only for the one merge without which it cannot go on.
-    pub fn try_charge(&mut self, slot: usize, kind: Use, bytes: u64) -> bool {
-        let held = self.slots[slot].expect("the slot is open");
-        let free = match kind {
-            Use::Data => self.room(slot).data,
-            Use::Spare => self.fair_loan(&held),
-            Use::Work => self.room(slot).work_unfair,
-            Use::Record => self.limits.record_bytes_max - self.records_beside(&held),
-        };
-        if matches!(kind, Use::Data | Use::Spare) {
-            self.holding(slot).denied =
-                bytes > free && self.borrowed_by(&held) + bytes <= self.pool / self.open;
+    /// Changes what a reduce holds, whether or not the memory is free.
+    pub fn change(&mut self, id: Id, change: impl FnOnce(&mut Holding)) {
+        let held = self.holdings.get_mut(&id).expect("the reduce is open");
+        let (before, limits) = (*held, &self.limits);
+        change(held);
+        self.totals = self.totals.count(-1, &before, limits).count(1, held, limits);
+        if (before.data, before.state) != (held.data, held.state) {
+            self.spillable.remove(&(before.data, id));
+            self.spillable.extend(held.can_spill(limits).then_some((held.data, id)));
         }
-        if bytes > free {
-            return false;
-        }
-        self.adjust(slot, kind, |held| held + bytes);
-        true
+        self.peak_bytes = self.peak_bytes.max(self.totals.held.total() as u64);
+        assert!(self.used_bytes().0 + self.limits.outside_bytes <= self.ceiling_bytes);
     }
 
-    pub fn release(&mut self, slot: usize, kind: Use, bytes: u64) {
-        self.adjust(slot, kind, |held| {
-            held.checked_sub(bytes).expect("no more is released than was charged")
-        });
+    pub fn wanted(&mut self, kind: Use) -> &mut i64 {
+        &mut self.wanted[kind as usize]
     }
 
-    /// The bytes of data that the slot's fetches are waiting for.
-    pub fn wanted(&mut self, slot: usize) -> &mut u64 {
-        &mut self.holding(slot).wanted
+    pub fn is_wanted(&self, kind: Use) -> bool {
+        self.wanted[kind as usize] > 0
     }
 
-    fn adjust(&mut self, slot: usize, kind: Use, change: impl Fn(u64) -> u64) {
-        let before = *self.holding(slot);
-        let mut after = before;
+    pub fn has_waiters(&self) -> bool {
+        self.wanted != [0; Use::COUNT]
+    }
+
+    /// Who must spill how much: the largest first, until what is missing is covered.
+    pub fn debts(&self) -> impl Iterator<Item = (Id, u64)> {
+        // Large reduces also restore the headroom, once small ones have taken a quarter of it.
+        let keeps_headroom = self.limits.can_spill && self.limits.reduces_max > 1;
+        let (mut needed, mut desired) =
+            (self.missing(), i64::from(keeps_headroom) * -(self.ample(0) + self.headroom() / 4));
+        let large_data = (self.most_data(None) / 2).max(self.limits.data_floor_bytes() as i64);
+        self.spillable.iter().rev().take(DEBTORS_MAX).map_while(move |&(data, id)| {
+            let debt = needed.max(if data > large_data { desired } else { 0 }).min(data);
+            (debt > 0).then(|| {
+                // A final merge may turn out to have little that it can spill.
+                needed -= if self.holdings[&id].state == State::Filling { debt } else { 0 };
+                desired -= debt;
+                (id, debt as u64)
+            })
+        })
+    }
+
+    /// How much must be spilled for those who wait, or for a lowered budget.
+    fn missing(&self) -> i64 {
+        let (free, wanted) = (self.free(), |kind: Use| self.wanted[kind as usize]);
+        let lacks = |wanted: i64, free: i64| if wanted > 0 { wanted - free } else { 0 };
+        let [record, pass, transit] = self.unused_reserves();
+        let lacking = [
+            lacks(wanted(Use::Data), self.ample_now(1)),
+            lacks(wanted(Use::FirstData) + wanted(Use::Inbox) + wanted(Use::Pinned), free),
+            lacks(wanted(Use::Pass), free + pass),
+            lacks(wanted(Use::Transit) - transit, free),
+            lacks(wanted(Use::Record) - record, free),
+        ];
+        lacking.into_iter().fold(if self.limits.can_spill { -free } else { 0 }, i64::max)
+    }
+
+    pub(super) fn free_for(&self, id: Id, kind: Use) -> i64 {
+        let (held, free, limits) = (&self.holdings[&id], self.free(), &self.limits);
+        let (data_floor, [record, pass, transit]) =
+            (limits.data_floor_bytes() as i64, self.unused_reserves());
         match kind {
-            Use::Data => after.data = change(after.data),
-            Use::Spare => after.spare = change(after.spare),
-            Use::Work => after.work = change(after.work),
-            Use::Record => after.record = change(after.record),
+            Use::Data | Use::SpareData => {
+                let waiting = data_floor + self.wanted[Use::Data as usize];
+                let ample = self.ample_now(1) - if kind == Use::Data { 0 } else { waiting };
+                // Beside a much larger reduce, one may take the memory first and have that one spill.
+                let minor =
+                    (self.most_data(Some(id)) / 2 - held.data).min(free - self.headroom() / 2);
+                ample.max(minor).max(free.min(data_floor - held.data))
+            }
+            Use::FirstData => free,
+            // Streams wait for data while they hold these two, so half of the memory is left for data.
+            Use::Transit => {
+                transit + free.min(self.unpinned() / 2 - self.totals.held.transit).max(0)
+            }
+            Use::Inbox => free.min(self.unpinned() - data_floor),
+            // Under a lowered budget, spills go on inside the one before.
+            Use::Pass => {
+                let floor = limits.merge_floor_bytes as i64 - self.totals.held.pass;
+                (free + pass).max(floor.min(self.free_in(self.ceiling_bytes) + pass))
+            }
+            Use::Pinned => free.min(self.pinnable(id) - held.pinned - held.data),
+            Use::Record => {
+                let (&oldest, held) = self.holdings.first_key_value().expect("the reduce is open");
+                let own_reserve =
+                    (limits.record_reserves - 1) * limits.record_bytes_in(self.memory_bytes);
+                let not_ours =
+                    if id == oldest { 0 } else { (own_reserve as i64 - held.record).max(0) };
+                (record - not_ours).max(0) + free.max(0)
+            }
         }
-        *self.holding(slot) = after;
-        self.borrowed = self.borrowed + self.borrowed_by(&after) - self.borrowed_by(&before);
-        self.used = change(self.used);
-        self.used_peak = self.used_peak.max(self.used);
-        assert!(self.borrowed <= self.pool && self.used <= self.limits.memory_bytes);
     }
 
-    fn holding(&mut self, slot: usize) -> &mut Holding {
-        self.slots[slot].as_mut().expect("the slot is open")
+    /// What is neither held nor reserved. It is negative only under a lowered budget.
+    pub(super) fn free(&self) -> i64 {
+        self.free_in(self.memory_bytes)
     }
 
-    /// What is held of the reserve that `held` draws on.
-    fn records_beside(&self, held: &Holding) -> u64 {
-        let open = || self.slots.iter().flatten();
-        let oldest = open().map(|other| other.ticket).min();
-        let is_oldest = |other: &Holding| Some(other.ticket) == oldest;
-        open().filter(|other| is_oldest(other) == is_oldest(held)).map(|other| other.record).sum()
+    fn free_in(&self, memory_bytes: u64) -> i64 {
+        let (held, [record, pass, transit]) =
+            (self.totals.held, self.limits.reserves(memory_bytes));
+        (memory_bytes - self.limits.outside_bytes) as i64
+            - (held.data + held.pinned)
+            - (held.record.max(record) + held.pass.max(pass) + held.transit.max(transit))
     }
 
-    /// What more can be borrowed within the fair share.
-    fn fair_loan(&self, held: &Holding) -> u64 {
-        (self.pool - self.borrowed)
-            .min((self.pool / self.open).saturating_sub(self.borrowed_by(held)))
+    fn unused_reserves(&self) -> [i64; 3] {
+        let (held, [record, pass, transit]) =
+            (self.totals.held, self.limits.reserves(self.memory_bytes));
+        [record - held.record, pass - held.pass, transit - held.transit].map(|bytes| bytes.max(0))
     }
 
-    fn borrowed_by(&self, held: &Holding) -> u64 {
-        held.spare
-            + held.data.saturating_sub(self.limits.data_floor_bytes())
-            + held.work.saturating_sub(self.limits.work_floor_bytes())
+    /// What is free on an empty node.
+    pub(super) fn pool(&self) -> i64 {
+        self.limits.pool_bytes(self.memory_bytes)
+    }
+
+    fn unpinned(&self) -> i64 {
+        let Totals { held, reading_data, settled_data, .. } = self.totals;
+        self.pool() - held.pinned - reading_data - settled_data
+    }
+
+    /// What large reduces leave free, so that a small one need not wait for their spill.
+    pub(super) fn headroom(&self) -> i64 {
+        if self.limits.reduces_max > 1 { self.memory_bytes as i64 / 32 } else { 0 }
+    }
+
+    /// What large reduces leave free for their own merges and transit pages, beyond the reserves.
+    pub(super) fn floors(&self, fillers: i64) -> i64 {
+        let [_, pass, transit] = self.limits.reserves(self.memory_bytes);
+        let fillers = fillers.min(self.limits.shares as i64);
+        (fillers * self.limits.work_floor_bytes() as i64 - pass - transit).max(0)
+    }
+
+    /// What is free for a large reduce's data once the passes have ended, if at least so many are filling.
+    pub(super) fn ample(&self, fillers_min: i64) -> i64 {
+        let Totals { held, large_fillers, .. } = self.totals;
+        self.pool()
+            - held.data
+            - held.pinned
+            - self.floors(large_fillers.max(fillers_min))
+            - self.headroom()
+    }
+
+    /// The same at this moment, without what merges are waiting for.
+    fn ample_now(&self, fillers_min: i64) -> i64 {
+        let wanted = self.wanted[Use::Pinned as usize] + self.wanted[Use::Pass as usize];
+        self.ample(fillers_min).min(self.free() - self.headroom()) - wanted
+    }
+
+    fn most_data(&self, except: Option<Id>) -> i64 {
+        self.spillable.iter().rev().find(|(_, id)| Some(*id) != except).map_or(0, |(data, _)| *data)
+    }
+
+    /// What any reduce but the oldest must leave unpinned.
+    fn kept_for_oldest(&self, id: Option<Id>) -> i64 {
+        let oldest = self.holdings.first_key_value().filter(|(oldest, _)| Some(**oldest) != id);
+        oldest.map_or(0, |(_, held)| (self.limits.merge_floor_bytes as i64 - held.kept()).max(0))
+    }
+
+    /// The most that a reduce's final merge may hold now, its data included.
+    pub(super) fn pinnable(&self, id: Id) -> i64 {
+        self.pinnable_of(id, self.unpinned() + self.holdings[&id].kept())
+    }
+
+    /// The same, if other final merges left it `unpinned`. Some is left for those that come later.
+    pub(super) fn pinnable_of(&self, id: Id, unpinned: i64) -> i64 {
+        let unpinned = unpinned - self.kept_for_oldest(Some(id));
+        let readers = self.totals.readers + i64::from(self.holdings[&id].state == State::Filling);
+        let is_last = readers as usize >= self.limits.reduces_max;
+        let left = if is_last {
+            0
+        } else {
+            (self.headroom() + self.limits.smallest_merge_bytes as i64).min(unpinned / 2)
+        };
+        (unpinned - left).max(unpinned.min(self.limits.merge_floor_bytes as i64))
+    }
+
+    /// How much must be free before a reduce can pin `bytes`.
+    pub fn needed_to_pin(&self, id: Id, bytes: u64) -> u64 {
+        let (held, pinnable) = (&self.holdings[&id], self.pinnable(id));
+        let left = self.unpinned() + held.kept() - pinnable;
+        bytes
+            + if held.data + held.pinned + bytes as i64 > pinnable { left.max(0) as u64 } else { 0 }
     }
 }
 
@@ -208,50 +298,74 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    fn with_a_hoarder() -> (Ledger, usize, usize) {
-        let mut ledger = Ledger::new(Limits::new(64 << 20, 2, 1, None, 1 << 16).unwrap());
+    const MIB: u64 = 1 << 20;
+
+    /// A node of 64 MiB, and a reduce that has taken all the data that it may.
+    fn with_a_hoarder() -> (Ledger, Id) {
+        let limits = Limits::new(64 * MIB, 8, 2, None, 1 << 16).unwrap().admitting(None);
+        let mut ledger = Ledger::new(limits);
         let hoarder = ledger.open().unwrap();
         assert!(ledger.try_charge(hoarder, Use::Data, ledger.room(hoarder).data));
-        let newcomer = ledger.open().unwrap();
-        (ledger, hoarder, newcomer)
+        (ledger, hoarder)
     }
 
     #[test]
-    fn a_newcomer_gets_its_floors_whatever_was_borrowed() {
-        let (mut ledger, _, newcomer) = with_a_hoarder();
-        assert!(ledger.try_charge(newcomer, Use::Data, ledger.limits.data_floor_bytes()));
-        assert!(ledger.try_charge(newcomer, Use::Work, ledger.limits.work_floor_bytes()));
-        assert!(!ledger.try_charge(newcomer, Use::Work, 1));
-        assert_eq!(ledger.open(), None);
+    fn a_lone_reduce_has_three_quarters_however_many_are_idle() {
+        let (mut ledger, hoarder) = with_a_hoarder();
+        let alone = ledger.room(hoarder);
+        (0..5000).for_each(|_| _ = ledger.open().unwrap());
+        assert!(ledger.used_bytes().0 > 48 * MIB);
+        assert_eq!(
+            (ledger.room(hoarder).data_capacity, ledger.debts().count()),
+            (alone.data_capacity, 0)
+        );
     }
 
     #[test]
-    fn the_oldest_reduce_always_has_room_for_a_record() {
-        let mut ledger = Ledger::new(Limits::new(64 << 20, 3, 1, None, 1 << 16).unwrap());
+    fn small_reduces_take_the_headroom_and_the_largest_restores_it() {
+        let (mut ledger, hoarder) = with_a_hoarder();
+        for number in 1..=100 {
+            let small = ledger.open().unwrap();
+            assert!(ledger.try_charge(small, Use::Data, 10_000));
+            let debt = (number * 10_000u64).checked_sub(ledger.headroom() as u64 / 4);
+            assert_eq!(
+                Vec::from_iter(ledger.debts()),
+                Vec::from_iter(debt.map(|debt| (hoarder, debt)))
+            );
+        }
+        assert!(!ledger.try_charge(hoarder, Use::Data, 1));
+    }
+
+    #[test]
+    fn later_readers_leave_the_oldest_its_final_merge() {
+        let (mut ledger, oldest) = with_a_hoarder();
+        ledger.change(oldest, |held| held.data = 0);
+        while !ledger.is_full() {
+            let later = ledger.open().unwrap();
+            assert!(ledger.try_charge(later, Use::Pinned, ledger.room(later).last));
+            ledger.change(later, |held| held.state = State::Settled);
+        }
+        assert!(ledger.try_charge(oldest, Use::Pinned, ledger.limits.merge_floor_bytes));
+    }
+
+    #[test]
+    fn with_a_limit_on_reduces_the_oldest_always_has_room_for_a_record() {
+        let mut ledger = Ledger::new(Limits::new(64 * MIB, 3, 1, None, 1 << 16).unwrap());
         let [first, second, third] = [(); 3].map(|()| ledger.open().unwrap());
-        assert!(ledger.try_charge(third, Use::Record, 8 << 20));
+        assert!(ledger.try_charge(first, Use::Pass, ledger.free_for(first, Use::Pass) as u64));
+        assert!(ledger.try_charge(third, Use::Record, 8 * MIB));
         assert!(!ledger.try_charge(second, Use::Record, 1));
-        assert!(ledger.try_charge(first, Use::Record, 8 << 20));
-
-        ledger.release(first, Use::Record, 8 << 20);
-        ledger.close(first);
-        let fourth = ledger.open().unwrap();
-        assert!(!ledger.try_charge(fourth, Use::Record, 1));
-        assert!(ledger.try_charge(second, Use::Record, 8 << 20));
+        assert!(ledger.try_charge(first, Use::Record, 8 * MIB));
     }
 
     #[test]
-    fn the_excess_is_owed_only_once_another_reduce_needs_it() {
-        let (mut ledger, hoarder, newcomer) = with_a_hoarder();
-        assert_eq!(ledger.room(hoarder).owed, 0);
-
-        let bytes = 2 * ledger.limits.data_floor_bytes();
-        assert!(!ledger.try_charge(newcomer, Use::Data, bytes));
-        let owed = ledger.room(hoarder).owed;
-        assert_eq!(owed, ledger.pool / 2);
-
-        ledger.release(hoarder, Use::Data, owed);
-        assert_eq!(ledger.room(hoarder).data, 0, "it cannot take the share back");
-        assert!(ledger.try_charge(newcomer, Use::Data, bytes));
+    fn a_lowered_budget_is_owed_and_can_be_spilled_for() {
+        let (mut ledger, hoarder) = with_a_hoarder();
+        ledger.set_memory(24 * MIB);
+        assert!(!ledger.finish_shrinking() && !ledger.try_charge(hoarder, Use::FirstData, 1));
+        let room = ledger.room(hoarder);
+        assert_eq!(room.work, ledger.limits.merge_floor_bytes);
+        ledger.change(hoarder, |held| held.data -= room.owed as i64);
+        assert!(ledger.finish_shrinking() && ledger.used_bytes().0 > 16 * MIB);
     }
 }

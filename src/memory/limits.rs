@@ -1,9 +1,4 @@
-//! Cuts a budget into its fixed parts. Performs no I/O.
-//!
-//! ```text
-//! │ records │ outside │ floor │ floor │ ... one for each slot │ pool, lent fairly │
-//!  1/8 or 2/8           ╰─ transit pages, room for one merge, a few data pages
-//! ```
+//! The sizes that follow from the budget with which a node starts. Performs no I/O.
 
 use crate::error::{Error, Result};
 
@@ -20,26 +15,36 @@ pub(crate) struct Limits {
     pub memory_bytes: u64,
     /// What is spent outside the ledger: on many threads, and on whatever the caller has reserved.
     pub outside_bytes: u64,
-    /// How many reduces run at once.
-    pub slots: usize,
+    /// How many reduces may run at once.
+    pub reduces_max: usize,
+    /// Pages and floors are sized for this many large reduces at once.
+    pub shares: usize,
+    /// Whether the reduces are known to be alike, so that each plans for an equal share from its start.
+    pub divides_evenly: bool,
+    pub can_spill: bool,
     pub threads: usize,
     pub page_bytes: u64,
     pub key_bytes_max: u64,
-    /// Also the size of a reserve in which long records are put together. A node of several slots has two.
     pub record_bytes_max: u64,
+    /// For how many of the largest records there is a reserve. A second is for the oldest reduce alone.
+    pub record_reserves: u64,
     /// The pages through which one reduce's map outputs arrive.
     pub transit_pages: u64,
-    /// What each reduce can always have for merging.
+    /// What any merge of a job must be able to do with, and the oldest reduce can always have.
     pub merge_floor_bytes: u64,
+    /// What is enough for a merge of most jobs.
+    pub smallest_merge_bytes: u64,
 }
 
 impl Limits {
     pub const KEY_BYTES_DEFAULT: u64 = 64 * KIB;
+    pub const MEMORY_BYTES_MAX: u64 = 1 << 46;
+    pub const SPILL_RESERVE_PAGES: u64 = 8;
+    const TRANSIT_RESERVE_PAGES: u64 = 4;
     const DATA_FLOOR_PAGES: u64 = 8;
 
-    /// As many reduces as can each have a workable floor, and few enough that the floors of the
-    /// absent ones leave a lone reduce most of the memory.
-    pub fn default_slots(memory_bytes: u64) -> usize {
+    /// As many as can each have a workable floor, up to eight.
+    pub fn default_shares(memory_bytes: u64) -> usize {
         (memory_bytes / (5 * MIB)).clamp(1, 8) as usize
     }
 
@@ -57,12 +62,12 @@ impl Limits {
     #[cfg(test)]
     pub fn new(
         memory_bytes: u64,
-        slots: usize,
+        shares: usize,
         threads: usize,
         page_bytes: Option<u64>,
         key_bytes_max: u64,
     ) -> Result<Self> {
-        Self::beside(0, memory_bytes, slots, threads, page_bytes, key_bytes_max)
+        Self::beside(0, memory_bytes, shares, threads, page_bytes, key_bytes_max)
     }
 
     /// The limits of a budget of which `outside_bytes` are spent elsewhere. Those do not lower the
@@ -70,51 +75,97 @@ impl Limits {
     pub fn beside(
         outside_bytes: u64,
         memory_bytes: u64,
-        slots: usize,
+        shares: usize,
         threads: usize,
         page_bytes: Option<u64>,
         key_bytes_max: u64,
     ) -> Result<Self> {
         let record_bytes_max = (memory_bytes / 8).min(i32::MAX as u64);
-        let shared_bytes = memory_bytes - record_bytes_max * slots.min(2) as u64;
-        let slot_bytes = shared_bytes.saturating_sub(outside_bytes) / slots as u64;
+        let shared_bytes = memory_bytes - record_bytes_max * shares.min(2) as u64;
+        let share_bytes = shared_bytes.saturating_sub(outside_bytes) / shares as u64;
         // Past 256 KiB a page gains little for each I/O, and every cursor on scratch holds two.
-        let page_bytes_max = if slot_bytes < 1024 * MIB { 256 * KIB } else { 512 * KIB };
+        let page_bytes_max = if share_bytes < 1024 * MIB { 256 * KIB } else { 512 * KIB };
         let page_bytes = page_bytes
-            .unwrap_or((slot_bytes / 256).next_power_of_two().clamp(64 * KIB, page_bytes_max));
-        let transit_pages = (slot_bytes / 16 / page_bytes).clamp(6, 128.max(8 * threads as u64));
+            .unwrap_or((share_bytes / 256).next_power_of_two().clamp(64 * KIB, page_bytes_max));
+        let transit_pages = (share_bytes / 16 / page_bytes).clamp(6, 128.max(8 * threads as u64));
 
         // Two runs into one, through a codec's buffers and a combiner's, so that passes always end.
         let smallest_merge_bytes = 18 * page_bytes + 6 * key_bytes_max + 8 * KIB;
         // An eighth, and more of a small budget, where it decides the fan-in.
-        let merge_floor_bytes = (slot_bytes / 8)
-            .clamp((slot_bytes / 4).min(14 * MIB), 64 * MIB)
-            .max((slot_bytes / 2).min(8 * MIB))
+        let merge_floor_bytes = (share_bytes / 8)
+            .clamp((share_bytes / 4).min(14 * MIB), 64 * MIB)
+            .max((share_bytes / 2).min(8 * MIB))
             .max(smallest_merge_bytes);
 
         let limits = Self {
             memory_bytes,
             outside_bytes,
-            slots,
+            reduces_max: shares,
+            shares,
+            divides_evenly: true,
+            can_spill: true,
+            record_reserves: shares.min(2) as u64,
             threads,
             page_bytes,
             key_bytes_max,
             record_bytes_max,
             transit_pages,
             merge_floor_bytes,
+            smallest_merge_bytes,
         };
-        if limits.work_floor_bytes() + limits.data_floor_bytes() > slot_bytes {
+        if limits.work_floor_bytes() + limits.data_floor_bytes() > share_bytes {
             return Err(Error::Invalid(format!(
-                "{memory_bytes} bytes of memory are too few for {slots} reduce(s) at once with keys of up to \
+                "{memory_bytes} bytes of memory are too few for {shares} reduce(s) at once with keys of up to \
                  {key_bytes_max} bytes; 16 MiB for each reduce is enough for the default key size"
             )));
         }
         Ok(limits)
     }
 
-    /// What the reduces share: everything but what is spent outside, and the reserves for records.
-    pub fn shared_bytes(&self) -> u64 {
-        self.memory_bytes - self.outside_bytes - self.record_bytes_max * self.slots.min(2) as u64
+    /// These sizes for a node that gives memory by need, to any number of reduces or up to a limit.
+    pub fn admitting(self, reduces_max: Option<usize>) -> Self {
+        Self {
+            reduces_max: reduces_max.unwrap_or(usize::MAX),
+            divides_evenly: false,
+            record_reserves: reduces_max.map_or(1, |_| self.record_reserves),
+            ..self
+        }
+    }
+
+    /// The largest record that a budget can put together.
+    pub fn record_bytes_in(&self, memory_bytes: u64) -> u64 {
+        self.record_bytes_max.min(memory_bytes / 8)
+    }
+
+    /// What a budget keeps for long records, for a spill, and for transit pages.
+    pub fn reserves(&self, memory_bytes: u64) -> [i64; 3] {
+        let [pass, transit] = [Self::SPILL_RESERVE_PAGES, Self::TRANSIT_RESERVE_PAGES]
+            .map(|pages| pages * self.page_bytes);
+        [self.record_reserves * self.record_bytes_in(memory_bytes), pass, transit]
+            .map(|bytes| bytes as i64)
+    }
+
+    /// What the reduces share of a budget: all but the reserves, and what is spent outside.
+    pub fn pool_bytes(&self, memory_bytes: u64) -> i64 {
+        memory_bytes as i64
+            - self.outside_bytes as i64
+            - self.reserves(memory_bytes).iter().sum::<i64>()
+    }
+
+    /// The least budget in which a reduce can finish with these sizes.
+    pub fn least_memory_bytes(&self) -> u64 {
+        let bytes = self.outside_bytes + self.work_floor_bytes() + self.data_floor_bytes();
+        (bytes * 8).div_ceil(8 - self.record_reserves).min(self.memory_bytes)
+    }
+
+    pub fn check_memory(&self, memory_bytes: u64) -> Result<()> {
+        let least_bytes = self.least_memory_bytes();
+        (least_bytes..=Self::MEMORY_BYTES_MAX).contains(&memory_bytes).then_some(()).ok_or_else(|| {
+            Error::Invalid(format!(
+                "this node's memory can be from {least_bytes} bytes to 64 TiB, and not {memory_bytes}; \
+                 one that starts with less memory has smaller pages, and can go lower"
+            ))
+        })
     }
 
     pub fn work_floor_bytes(&self) -> u64 {
@@ -132,8 +183,8 @@ impl Limits {
         (self.transit_pages as usize / 3).min(16).max(self.streams_max())
     }
 
-    /// How many connections one reduce stages through at most, and also how many writers. Each can sit
-    /// on a transit page for long, so a third of those pages is left to circulate.
+    /// How many connections one reduce stages through at most. Each can sit on a transit page
+    /// for long, so a third of those pages is left to circulate.
     pub fn streams_max(&self) -> usize {
         (self.transit_pages as usize / 3).min(STREAMS_MIN.max(2 * self.threads))
     }
@@ -144,13 +195,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_budget_from_16_mib_has_room_for_its_default_slots() {
+    fn every_budget_from_16_mib_has_room_for_its_default_shares() {
         for memory_bytes in (16..4096).chain([1 << 20]).map(|mib| mib * MIB) {
-            for (slots, cores) in [(1, 1), (Limits::default_slots(memory_bytes), 256)] {
+            for (shares, cores) in [(1, 1), (Limits::default_shares(memory_bytes), 256)] {
                 let (threads, threads_bytes) = Limits::affordable_threads(memory_bytes, cores);
                 let key_bytes = Limits::KEY_BYTES_DEFAULT;
                 let limits =
-                    Limits::beside(threads_bytes, memory_bytes, slots, threads, None, key_bytes)
+                    Limits::beside(threads_bytes, memory_bytes, shares, threads, None, key_bytes)
                         .unwrap();
                 assert!(limits.streams_max() >= 2);
             }

@@ -6,12 +6,17 @@
 mod arena;
 mod budget;
 mod buffers;
+mod holding;
 mod ledger;
 mod limits;
+mod packer;
 mod page;
+mod room;
 
-pub(crate) use budget::{Account, Budget, Charge};
+pub(crate) use budget::{Account, Budget, Charge, Want};
 pub(crate) use buffers::{Buffer, Buffers, release};
-pub(crate) use ledger::Room;
+pub(crate) use holding::Use;
 pub(crate) use limits::Limits;
-pub(crate) use page::{Packer, Page, PagePool};
+pub(crate) use packer::Packer;
+pub(crate) use page::{Page, PagePool};
+pub(crate) use room::Room;

@@ -1,25 +1,25 @@
 //! Pages: aligned buffers that pass between stages and the kernel by ownership.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::Charge;
 use super::arena::Frame;
+use super::{Account, Charge, Use};
 
 /// A buffer from the arena, filled from its start.
 pub(crate) struct Page {
     // The frame is declared first, so that it is free before anyone is told that it is.
-    frame: Frame,
+    pub(super) frame: Frame,
     len: usize,
     _lease: Lease,
 }
 
 enum Lease {
-    Pool { _permit: SemaphoreGuardArc, _charge: Arc<Charge> },
+    Pool { _permit: SemaphoreGuardArc, _charge: Arc<Mutex<Charge>> },
+    Transit { _charge: Charge, _permit: SemaphoreGuardArc },
     Own { _charge: Charge },
 }
 
@@ -29,7 +29,11 @@ impl Page {
 
     pub fn new(charge: Charge) -> Self {
         assert_eq!(charge.pages(), 1);
-        Self { frame: charge.take_frame(), len: 0, _lease: Lease::Own { _charge: charge } }
+        Self {
+            frame: charge.account().take_frame(),
+            len: 0,
+            _lease: Lease::Own { _charge: charge },
+        }
     }
 
     /// Pays for this page with `charge` from now on, so that its pool can give out another.
@@ -103,107 +107,69 @@ impl AsRef<[u8]> for Page {
     }
 }
 
-/// A fixed number of pages for one piece of work. Waiting for one is that work's back-pressure.
+/// A limited number of pages for one piece of work. Waiting for one is that work's back-pressure.
 #[derive(Clone)]
 pub(crate) struct PagePool {
     permits: Arc<Semaphore>,
-    charge: Arc<Charge>,
+    account: Account,
+    /// `None` if each page is charged while it is in use.
+    charge: Option<Arc<Mutex<Charge>>>,
 }
 
 impl PagePool {
     pub fn new(charge: Charge) -> Self {
         Self {
             permits: Arc::new(Semaphore::new(charge.pages() as usize)),
-            charge: Arc::new(charge),
+            account: charge.account().clone(),
+            charge: Some(Arc::new(Mutex::new(charge))),
         }
+    }
+
+    /// The pages through which a reduce's inputs arrive. They cost nothing while none is arriving.
+    pub fn transit(account: Account) -> Self {
+        let permits = Arc::new(Semaphore::new(account.limits().transit_pages as usize));
+        Self { permits, account, charge: None }
+    }
+
+    /// Adds pages to a pool that is paid for.
+    pub fn grow(&self, more: Charge) {
+        let pages = more.pages() as usize;
+        self.charge.as_ref().expect("the pool is paid for").lock().absorb(more);
+        self.permits.add_permits(pages);
+    }
+
+    /// Takes the charge for a free page out of the pool, if it is one for data.
+    pub fn give_up_data(&self) -> Option<Charge> {
+        let mut charge = self.charge.as_ref()?.lock();
+        self.permits.try_acquire().filter(|_| charge.is_data())?.forget();
+        Some(charge.split(1, 0))
     }
 
     pub fn try_page(&self) -> Option<Page> {
-        self.permits.try_acquire_arc().map(|permit| self.lend(permit))
+        let _permit = self.permits.try_acquire_arc()?;
+        Some(self.lend(match self.charge.clone() {
+            Some(_charge) => Lease::Pool { _permit, _charge },
+            None => {
+                Lease::Transit { _charge: self.account.try_charge(Use::Transit, 1, 0)?, _permit }
+            }
+        }))
     }
 
     pub async fn page(&self) -> Page {
-        self.lend(self.permits.acquire_arc().await)
+        self.page_for(Use::Transit).await
     }
 
-    fn lend(&self, permit: SemaphoreGuardArc) -> Page {
-        let lease = Lease::Pool { _permit: permit, _charge: Arc::clone(&self.charge) };
-        Page { frame: self.charge.take_frame(), len: 0, _lease: lease }
-    }
-}
-
-/// Copies small segments and the tails of large ones into pages that they share.
-#[derive(Default)]
-pub(crate) struct Packer {
-    open: Mutex<Option<Unused>>,
-}
-
-impl Packer {
-    /// Copies `bytes`, which are at most a page, and returns the one or two slices that hold them.
-    /// Does nothing if that takes a new page and `new_page` has none.
-    pub fn pack(
-        &self,
-        mut bytes: &[u8],
-        new_page: impl FnOnce() -> Option<Charge>,
-    ) -> Option<Vec<Bytes>> {
-        let mut open = self.open.lock();
-        let fits = open.as_ref().is_some_and(|unused| unused.range.len() >= bytes.len());
-        let next = if fits { None } else { Some(Unused::new(Page::new(new_page()?))) };
-
-        let mut slices =
-            Vec::from_iter(open.as_mut().and_then(|unused| unused.fill_from(&mut bytes)));
-        if let Some(next) = next {
-            slices.extend(open.insert(next).fill_from(&mut bytes));
-        }
-        assert!(bytes.is_empty());
-        Some(slices)
-    }
-}
-
-/// Sole access to the part of a shared page that is not yet written.
-struct Unused {
-    page: Arc<Page>,
-    range: Range<usize>,
-}
-
-/// A part of a shared page that is never written again.
-struct Written {
-    page: Arc<Page>,
-    range: Range<usize>,
-}
-
-impl Unused {
-    fn new(page: Page) -> Self {
-        Self { range: 0..page.capacity(), page: Arc::new(page) }
+    /// `kind` is what the page is charged as, if the pool is not paid for.
+    pub async fn page_for(&self, kind: Use) -> Page {
+        let _permit = self.permits.acquire_arc().await;
+        self.lend(match self.charge.clone() {
+            Some(_charge) => Lease::Pool { _permit, _charge },
+            None => Lease::Transit { _charge: self.account.charge(kind, 1).await, _permit },
+        })
     }
 
-    fn fill_from(&mut self, bytes: &mut &[u8]) -> Option<Bytes> {
-        let fits =
-            bytes.split_off(..self.range.len().min(bytes.len())).filter(|fits| !fits.is_empty())?;
-        let range = self.range.start..self.range.start + fits.len();
-        // SAFETY: `range` is inside `self.range`, which is inside the frame and which no reference
-        // covers: the page's own `len` is zero, and every `Written` lies before it.
-        unsafe {
-            self.page
-                .frame
-                .start()
-                .add(range.start)
-                .copy_from_nonoverlapping(fits.as_ptr(), fits.len())
-        };
-        self.range.start = range.end;
-        Some(Bytes::from_owner(Written { page: Arc::clone(&self.page), range }))
-    }
-}
-
-impl AsRef<[u8]> for Written {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: the range is inside the frame, and `Unused` has moved past it for good.
-        unsafe {
-            std::slice::from_raw_parts(
-                self.page.frame.start().add(self.range.start),
-                self.range.len(),
-            )
-        }
+    fn lend(&self, lease: Lease) -> Page {
+        Page { frame: self.account.take_frame(), len: 0, _lease: lease }
     }
 }
 
@@ -215,31 +181,11 @@ mod tests {
     use crate::memory::{Budget, Limits};
 
     #[test]
-    fn packed_slices_share_pages_and_free_them() {
-        let budget =
-            Budget::new(Limits::new(1 << 20, 1, 1, Some(4096), 256).unwrap(), || ()).unwrap();
-        let account = block_on(budget.admit()).unwrap();
-        let packer = Packer::default();
-
-        let inputs: Vec<_> = (0..9).map(|n| vec![n; 1000]).collect();
-        let packed: Vec<_> = inputs
-            .iter()
-            .map(|bytes| packer.pack(bytes, || account.try_data(1)).unwrap())
-            .collect();
-        assert_eq!(packed.iter().map(|slices| slices.concat()).collect::<Vec<_>>(), inputs);
-        assert_eq!(budget.usage().pages_in_use, 3);
-        assert!(packer.pack(&[0; 4000], || None).is_none());
-
-        drop((packed, packer));
-        assert_eq!((budget.usage().pages_in_use, budget.usage().used_bytes), (0, 0));
-    }
-
-    #[test]
     fn a_page_that_is_kept_makes_room_in_its_pool() {
         let budget =
             Budget::new(Limits::new(1 << 20, 1, 1, Some(4096), 256).unwrap(), || ()).unwrap();
         let account = block_on(budget.admit()).unwrap();
-        let pool = PagePool::new(account.try_work(1, 0).unwrap());
+        let pool = PagePool::new(account.try_charge(Use::Pass, 1, 0).unwrap());
 
         let mut page = pool.try_page().unwrap();
         page.fill_from(&mut &b"kept"[..]);

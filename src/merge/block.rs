@@ -8,6 +8,7 @@ use super::record::RANK_BYTES;
 use super::window::Credit;
 use crate::format::ifile::{self, Header, Parsed};
 use crate::kernel::prefetch;
+use crate::supply::SharedValues;
 
 /// How far ahead of itself a walk loads a page that has left the cache.
 const AHEAD_BYTES: usize = 2048;
@@ -20,12 +21,14 @@ pub(crate) struct Block {
     /// Where it starts among the records of its input. Such a number is a *position*.
     pub(super) start: u64,
     /// For each stretch of `1 << mark_shift` bytes, the last record that starts before its end.
-    marks: Box<[u32]>,
-    mark_shift: u32,
+    pub(super) marks: Box<[u32]>,
+    pub(super) mark_shift: u32,
     /// If this is not zero, the block is the start of one long record, whose value lacks so much.
     pub(super) value_bytes_left: usize,
     /// Whether it is [rekeyed](super::rekey), and some sort key in it does not tell its key's group.
     pub(super) has_irregular_keys: bool,
+    /// What its records refer to, if they are shared.
+    pub(super) values: Option<Box<SharedValues>>,
     pub(super) credit: Option<Arc<Credit>>,
 }
 
@@ -51,6 +54,7 @@ impl Block {
             mark_shift: 32,
             value_bytes_left,
             has_irregular_keys: false,
+            values: None,
             credit: None,
         }
     }
@@ -85,6 +89,11 @@ impl Block {
     #[inline]
     pub(super) fn end(&self) -> u64 {
         self.start + self.bytes.len() as u64
+    }
+
+    /// Its records are about two to the power of this times as large as what it has of them.
+    pub(super) fn scale_shift(&self) -> u32 {
+        self.values.as_ref().map_or(0, |values| (1 + values.bytes / self.bytes.len()).ilog2())
     }
 
     /// The offset of a record near `position`: the last to start in or before that position's stretch.

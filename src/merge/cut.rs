@@ -77,6 +77,10 @@ struct Input {
     stride_bytes: u64,
     /// What it has given to the last slab.
     recent_bytes: u64,
+    /// Strides are of whole records, and its blocks may have only [a part](Block::scale_shift) of each.
+    scale_shift: u32,
+    /// A supply is asked for only one block before the first slab, so that the first records come at once.
+    is_starting: bool,
 }
 
 impl Frontier {
@@ -86,6 +90,8 @@ impl Frontier {
         let stride_bytes = (slab_bytes / count.max(1)).clamp(page_bytes / 64, page_bytes / 2);
         let input = |(number, inlet): (u64, Arc<Inlet>)| {
             let mut input = Input {
+                is_starting: inlet.is_supplied,
+                scale_shift: 0,
                 inlet,
                 blocks: Vec::new(),
                 loaded: 0,
@@ -125,9 +131,10 @@ impl Frontier {
         while self.passed_bytes < slab_bytes {
             while let Some(&index) = self.unplaced.last() {
                 if !self.place(index, cx.waker())? {
-                    let Input { blocks, status, .. } = &self.inputs[index];
+                    let Input { blocks, status, inlet, .. } = &self.inputs[index];
                     let is_stuck = blocks.last().is_some_and(|last| last.value_bytes_left > 0)
-                        || *status == Status::OutOfRoom && !slabs_are_running;
+                        || (*status == Status::OutOfRoom || inlet.is_supplied)
+                            && !slabs_are_running;
                     // A large part of a slab is better merged now than left waiting for one input.
                     let is_enough = self.passed_bytes >= slab_bytes / 2;
                     return match self.passed.is_some() && (is_stuck || is_enough) {
@@ -154,7 +161,7 @@ impl Frontier {
             return Ok(input.status == Status::Ended);
         }
         let stride_bytes = std::mem::replace(&mut input.stride_bytes, self.stride_bytes);
-        let position = (passed + stride_bytes).min(input.loaded - 1);
+        let position = (passed + (stride_bytes >> input.scale_shift)).min(input.loaded - 1);
         let block = &input.blocks[index_of(&input.blocks, position)];
         let milestone = Milestone::near(position, index, block, &self.rules.order)?;
         input.to.end = milestone.start();
@@ -176,7 +183,7 @@ impl Frontier {
         if let Some(key) = greater_key {
             return Err(find_disorder(&input.blocks, input.to.start, key, order));
         }
-        self.passed_bytes += milestone.end - input.to.start;
+        self.passed_bytes += (milestone.end - input.to.start) << milestone.block.scale_shift();
         input.to = milestone.end..milestone.end;
         self.unplaced.push(milestone.input);
         self.passed = Some(milestone);
@@ -192,7 +199,7 @@ impl Frontier {
             let input = &mut self.inputs[index];
             let (first, to) = (blocks.len(), input.to.clone());
             let from = std::mem::replace(&mut input.from, to.clone());
-            input.recent_bytes = to.start - from.start;
+            (input.recent_bytes, input.is_starting) = (to.start - from.start, false);
             if from.start < to.end {
                 let passed =
                     input.blocks.iter().take_while(|block| block.end() <= to.start).count();
@@ -217,6 +224,10 @@ impl Frontier {
 impl Input {
     /// Blocks are asked for about two slabs before they are needed.
     fn wanted(&self, stride_bytes: u64) -> u64 {
+        if self.is_starting {
+            return 1;
+        }
+        let stride_bytes = (stride_bytes >> self.scale_shift).max(1);
         self.to.start
             + stride_bytes
             + 2 * stride_bytes.max(self.recent_bytes).max(self.to.start - self.from.start)
@@ -225,6 +236,8 @@ impl Input {
     fn exchange(&mut self, stride_bytes: u64, reader: Option<&Waker>) {
         let wanted = self.wanted(stride_bytes);
         self.status = self.inlet.exchange(&mut self.blocks, wanted, reader);
-        self.loaded = self.blocks.last().map_or(self.loaded, |last| last.end());
+        if let Some(last) = self.blocks.last() {
+            (self.loaded, self.scale_shift) = (last.end(), last.scale_shift());
+        }
     }
 }

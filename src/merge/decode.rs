@@ -1,4 +1,4 @@
-//! The plain bytes of a segment: its pages as they are, or what a decoder makes of them.
+//! The plain bytes of a segment: its pages as they are, what a decoder makes of them, or its supply.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -11,16 +11,26 @@ use crate::error::{Error, Result};
 use crate::format::{Codec, Decoder, FormatError};
 use crate::io::Reader;
 use crate::report::{Meter, Wait};
+use crate::supply::{SharedValues, Supply};
 use crate::task::Signal;
 
 pub(super) struct Plain {
-    reader: Reader,
+    pub reader: Reader,
     decoding: Option<Box<Decoding>>,
+    supplying: Option<Supplying>,
+    /// What the last bytes refer to, if they are shared records.
+    pub values: Option<SharedValues>,
     /// Whom errors blame. For a run, whose pages have checksums of their own, it means nothing.
     pub map: u32,
     pub window: Arc<Window>,
     signal: Arc<Signal>,
     meter: Meter,
+}
+
+struct Supplying {
+    supply: Box<Supply>,
+    buffer_bytes: usize,
+    shared_bytes_max: Option<usize>,
 }
 
 struct Decoding {
@@ -61,12 +71,24 @@ impl Plain {
                 zeroes_output: codec == Codec::Lz4 && rules.limits.threads > 1,
             }))
         };
-        Ok(Self { reader, decoding: codec.map(decoding).transpose()?, map, window, signal, meter })
+        let decoding = codec.map(decoding).transpose()?;
+        Ok(Self { reader, decoding, supplying: None, values: None, map, window, signal, meter })
+    }
+
+    /// Takes the bytes from `supply` instead. `may_share` says that the merge can follow references.
+    pub fn pull_from(&mut self, supply: Box<Supply>, may_share: bool, rules: &Rules) {
+        let shared_bytes_max = may_share.then_some(rules.limits.record_bytes_max as usize);
+        self.supplying = Some(Supplying {
+            supply,
+            buffer_bytes: rules.supply_bytes() as usize,
+            shared_bytes_max,
+        });
     }
 
     /// Whether it is already certain that nothing follows.
     pub fn has_ended(&self) -> bool {
-        self.decoding.is_none() && self.reader.has_ended()
+        let is_supplied = self.supplying.as_ref().is_some_and(|from| !from.supply.has_ended());
+        !is_supplied && self.decoding.is_none() && self.reader.has_ended()
     }
 
     /// The next bytes, which are not empty. There must be room for a block.
@@ -74,6 +96,12 @@ impl Plain {
         // A source can go on for long without waiting, which is when a task usually learns of this.
         if self.signal.is_stopped() {
             return Err(Error::Cancelled);
+        }
+        if let Some(Supplying { supply, buffer_bytes, shared_bytes_max }) = &mut self.supplying {
+            let next = supply.next(|| self.window.buffers.take(*buffer_bytes), *shared_bytes_max);
+            let (bytes, values) = next.await?.unzip();
+            self.values = values.flatten();
+            return Ok(bytes);
         }
         let Some(decoding) = &mut self.decoding else {
             return next_page(&mut self.reader, &self.meter).await;

@@ -8,8 +8,11 @@ use parking_lot::Mutex;
 
 use super::block::Block;
 
-#[derive(Default)]
-pub(super) struct Inlet(Mutex<State>);
+pub(super) struct Inlet {
+    state: Mutex<State>,
+    /// Whether its blocks come at the pace of the caller's code.
+    pub is_supplied: bool,
+}
 
 #[derive(Default)]
 struct State {
@@ -36,6 +39,10 @@ pub(super) enum Status {
 
 /// The source's side.
 impl Inlet {
+    pub fn new(is_supplied: bool) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::default(), is_supplied })
+    }
+
     /// Waits until the merge wants what follows `loaded`.
     pub async fn demand(&self, loaded: u64) {
         self.source_waits_until(|state| state.wanted > loaded).await;
@@ -59,7 +66,7 @@ impl Inlet {
     }
 
     fn tell_reader(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         change(&mut state);
         let reader = state.reader.take();
         drop(state);
@@ -68,7 +75,7 @@ impl Inlet {
 
     async fn source_waits_until(&self, holds: impl Fn(&State) -> bool) {
         poll_fn(|cx| {
-            let mut state = self.0.lock();
+            let mut state = self.state.lock();
             if holds(&state) {
                 return Poll::Ready(());
             }
@@ -89,7 +96,7 @@ impl Inlet {
         wanted: u64,
         reader: Option<&Waker>,
     ) -> Status {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         blocks.append(&mut state.blocks);
         state.wanted = wanted;
         state.reader = reader.cloned();
@@ -102,7 +109,7 @@ impl Inlet {
 
     /// The next piece of the long value. The one before must have been dropped.
     pub fn poll_piece(&self, cx: &mut Context<'_>) -> Poll<Block> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let Some(piece) = state.piece.take() else {
             state.reader = Some(cx.waker().clone());
             return Poll::Pending;

@@ -21,6 +21,7 @@ mod milestone;
 mod pipeline;
 mod record;
 mod rekey;
+mod relief;
 mod rules;
 mod run;
 mod scan;
@@ -40,6 +41,7 @@ pub use record::Record;
 pub(crate) use record::{
     HEADER_BYTES_MAX, Keying, RANK_BYTES, REPEATS_MAX, RUN_END, append_rekeyed_head,
 };
+pub(crate) use relief::Relief;
 pub(crate) use rules::{Grouping, Rules};
 pub(crate) use run::append_to_run;
 pub(crate) use segment::{Layout, Segment};

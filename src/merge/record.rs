@@ -44,12 +44,14 @@ pub(crate) enum Keying {
     Rekeyed,
     /// The same, each behind its record's partition.
     Partitioned,
+    /// The records' own, in a slab in which some blocks have only references to their values.
+    Shared,
 }
 
 impl Keying {
     #[inline(always)]
     pub fn is_rekeyed(self) -> bool {
-        self != Self::Own
+        matches!(self, Self::Rekeyed | Self::Partitioned)
     }
 
     /// A record as its caller gave it, from the record as it is stored.

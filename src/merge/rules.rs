@@ -37,7 +37,7 @@ pub(crate) struct Rules {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Reading {
     pub on_disk: bool,
-    /// The size of a decoder's output, or zero.
+    /// The size of a decoder's output or of a supply's buffer, or zero.
     pub decoded_bytes: u64,
     pub is_rekeyed: bool,
 }
@@ -80,6 +80,11 @@ impl Rules {
     pub fn sort_key_bytes_max(&self) -> usize {
         let key_bytes = self.limits.key_bytes_max as usize;
         if self.keying.is_rekeyed() { key_bytes * 3 / 2 } else { key_bytes }
+    }
+
+    /// The size of a supply's buffers.
+    pub fn supply_bytes(&self) -> u64 {
+        self.limits.page_bytes.min(64 << 10)
     }
 
     /// The most that is copied to make a record whole that straddles two pages. It always covers the key.

@@ -5,6 +5,10 @@ use std::collections::VecDeque;
 use super::rules::{Reading, Rules};
 use crate::io::Piece;
 use crate::plan::Shape;
+use crate::supply::Supply;
+
+/// What the planner is told to expect of a supply.
+const SUPPLY_BYTES: u64 = 1 << 30;
 
 /// How a segment's bytes hold its records.
 #[derive(Clone, Copy, Debug)]
@@ -34,12 +38,28 @@ pub(crate) struct Segment {
     pub pieces: VecDeque<Piece>,
     /// For a compressed map output this is only what its sender said, so nothing relies on it.
     pub raw_bytes: u64,
+    /// Where the bytes come from, if it has no pieces.
+    pub supply: Option<Box<Supply>>,
 }
 
 impl Segment {
+    pub fn new(layout: Layout, pieces: VecDeque<Piece>, raw_bytes: u64) -> Self {
+        Self { layout, pieces, raw_bytes, supply: None }
+    }
+
+    pub fn supplied(map: u32, supply: Supply) -> Self {
+        Self {
+            supply: Some(supply.into()),
+            ..Self::new(Layout::Plain { map }, VecDeque::new(), SUPPLY_BYTES)
+        }
+    }
+
     pub(super) fn reading(&self, rules: &Rules) -> Reading {
         let on_disk = !self.pieces.iter().all(Piece::is_in_memory);
         match self.layout {
+            _ if self.supply.is_some() => {
+                Reading { decoded_bytes: rules.supply_bytes(), ..rules.map_reading(false, false) }
+            }
             Layout::Plain { .. } => rules.map_reading(on_disk, false),
             Layout::Compressed { .. } => rules.map_reading(on_disk, true),
             Layout::Run { is_compressed } => rules.run_reading(on_disk, is_compressed),
@@ -53,7 +73,7 @@ impl Segment {
 
     pub fn shape(&self, rules: &Rules) -> Shape {
         let mut shape = rules.shape(self.reading(rules), self.raw_bytes_max());
-        shape.raw_bytes = self.raw_bytes;
+        (shape.raw_bytes, shape.is_supplied) = (self.raw_bytes, self.supply.is_some());
         if let Layout::Compressed { state_bytes, .. } = self.layout {
             shape.own.heap_bytes += state_bytes as u64;
         }

@@ -58,7 +58,8 @@ async fn merge<W: Worker>(
     out: &Sender<Message<W>>,
 ) -> Result<Option<LongRecord>, W::Error> {
     let (rules, blocks) = (&*shared.rules, &slab.blocks);
-    let keying = rules.keying;
+    let is_shared = blocks.iter().any(|block| block.values.is_some());
+    let keying = if is_shared { Keying::Shared } else { rules.keying };
     // A grouping is asked about every two neighbours, even equal ones.
     let needs_groups = shared.tally.is_some() || rules.combiner.is_some();
     // A run does not remember whether its keys are regular.
@@ -66,7 +67,7 @@ async fn merge<W: Worker>(
         && (blocks.iter().any(|block| block.has_irregular_keys || block.map.is_none())
             || slab.after.as_ref().is_some_and(|after| matches!(after.own_key, Some((_, true)))));
     let compares_neighbours = needs_groups && (may_be_irregular || rules.grouping.is_some());
-    let repeats_max = if compares_neighbours { 0 } else { worker.repeats_max() };
+    let repeats_max = if compares_neighbours || is_shared { 0 } else { worker.repeats_max() };
     let scanner = Scanner { repeats_max, is_rekeyed: keying.is_rekeyed() };
     let mut merge = SlabMerge::new(blocks, &extents(slab, rules)?, scanner, &rules.order)?;
     let send = |part| shared.meter.wait(Wait::Output, out.send(Ok(Some(part))));

@@ -1,15 +1,21 @@
 //! One input's task: it loads blocks as far ahead as the merge wants them, and as room allows.
 
+use std::future::pending;
+use std::pin::pin;
 use std::sync::Arc;
+
+use futures_lite::FutureExt;
 
 use super::block::Block;
 use super::inlet::{Inlet, Status};
 use super::rekey::Rekeyer;
+use super::relief::Request;
 use super::split::Splitter;
 use super::window::Claim;
 use crate::error::Result;
 use crate::plan::Weight;
 use crate::report::Tally;
+use crate::task::queue::Receiver;
 
 pub(super) struct Source {
     pub splitter: Splitter,
@@ -19,23 +25,57 @@ pub(super) struct Source {
     /// Whether its records count as spilled.
     pub is_spilled: bool,
     pub tally: Arc<Tally>,
+    /// If it has pages that it may be asked to spill.
+    pub relief: Option<Receiver<Request>>,
+}
+
+/// Serves requests to spill while the source waits for the merge, which a slow reader can make long.
+struct Spiller {
+    requests: Option<Receiver<Request>>,
+    is_spilled: bool,
+}
+
+impl Spiller {
+    async fn during(&mut self, splitter: &mut Splitter, wait: impl Future<Output = ()>) {
+        let mut wait = pin!(wait);
+        while let Some(requests) = &self.requests {
+            let request = async {
+                let Some(request) = requests.recv().await else { return pending().await };
+                Some(request)
+            };
+            let waited = async {
+                wait.as_mut().await;
+                None
+            };
+            let Some(Request { spool, cursor, spilled }) = request.or(waited).await else { return };
+            if Box::pin(splitter.spill(spool, cursor)).await {
+                tracing::trace!(reason = "a final merge spills");
+                self.is_spilled = true;
+                _ = spilled.send(());
+            }
+        }
+        wait.await;
+    }
 }
 
 impl Source {
     pub async fn run(self) -> Result<()> {
-        let Self { mut splitter, mut rekeyer, claim, inlet, is_spilled, tally } = self;
+        let Self { mut splitter, mut rekeyer, claim, inlet, is_spilled, tally, relief } = self;
+        let mut spiller = Spiller { requests: relief, is_spilled };
         let (mut loaded, mut credits) = (0, 0..);
         let mut credit =
             |weight| claim.credit(credits.next().expect("numbers have no end"), weight);
         loop {
-            inlet.demand(loaded).await;
             let mut has_waited = false;
-            claim
-                .make_room(|| {
+            let is_wanted_and_has_room = async {
+                inlet.demand(loaded).await;
+                let on_wait = || {
                     has_waited = true;
                     inlet.set_status(Status::OutOfRoom);
-                })
-                .await;
+                };
+                claim.make_room(on_wait).await;
+            };
+            spiller.during(&mut splitter, is_wanted_and_has_room).await;
             if has_waited {
                 inlet.set_status(Status::Flowing);
             }
@@ -55,6 +95,7 @@ impl Source {
             drop(shared_credit);
             if load.is_last {
                 let violations = rekeyer.take().map_or(0, |rekeyer| rekeyer.violations());
+                let is_spilled = spiller.is_spilled;
                 if is_spilled || violations > 0 {
                     tally.update(|progress| {
                         progress.spilled_records += u64::from(is_spilled) * splitter.records;
@@ -62,14 +103,14 @@ impl Source {
                     });
                 }
                 // Whoever sees the end may expect the input's memory and files to be free.
-                drop((splitter, claim));
+                drop((splitter, claim, spiller));
                 inlet.push(blocks.into_iter().flatten(), Status::Ended);
                 return Ok(());
             }
             inlet.push(blocks.into_iter().flatten(), Status::Flowing);
 
             while value_bytes_left > 0 {
-                claim.make_room(|| ()).await;
+                spiller.during(&mut splitter, claim.make_room(|| ())).await;
                 let bytes = match &mut rekeyer {
                     Some(rekeyer) => rekeyer.piece(&mut splitter, value_bytes_left).await?,
                     None => splitter.piece(value_bytes_left).await?,
@@ -82,7 +123,7 @@ impl Source {
                 } else {
                     splitter.weight
                 }));
-                inlet.give_piece(piece).await;
+                spiller.during(&mut splitter, inlet.give_piece(piece)).await;
             }
         }
     }

@@ -11,9 +11,12 @@ use super::Rules;
 use super::block::Block;
 use super::decode::{Plain, malformed};
 use super::record::{HEADER_BYTES_MAX, RANK_BYTES};
+use super::relief::{STEP_PAGES, STEP_PAGES_MIN};
 use super::rules::Reading;
 use crate::error::{Error, Result};
 use crate::format::ifile::{self, Header, Parsed};
+use crate::io::{Piece, Spool, last_resident};
+use crate::memory::Charge;
 use crate::plan::Weight;
 
 /// What an input has loaded into the room for one block.
@@ -35,6 +38,9 @@ pub(super) struct Splitter {
     pub weight: Weight,
     /// How many records have been found.
     pub records: u64,
+    /// How its bytes are read, apart from rekeying, and the most that there can be.
+    reading: Reading,
+    raw_bytes: u64,
     is_rekeyed: bool,
     has_passed_end_marker: bool,
     rules: Arc<Rules>,
@@ -57,6 +63,8 @@ impl Splitter {
             block_bytes: rules.block_bytes(reading, raw_bytes) as usize,
             weight: rules.block_weight(reading, raw_bytes),
             records: 0,
+            reading,
+            raw_bytes,
             is_rekeyed,
             has_passed_end_marker: false,
             rules,
@@ -96,6 +104,34 @@ impl Splitter {
         Ok(self.rest.split_to(left_bytes.min(self.rest.len())))
     }
 
+    /// Spills the last resident pages, and says whether it has. If scratch refuses them, they stay.
+    pub async fn spill(&mut self, mut spool: Spool, cursor: Charge) -> bool {
+        let page_bytes = self.rules.limits.page_bytes;
+        let pieces = self.plain.reader.pieces();
+        let (range, bytes) = last_resident(pieces, STEP_PAGES * page_bytes);
+        if bytes < STEP_PAGES_MIN * page_bytes {
+            return false;
+        }
+        let write = async move {
+            for piece in pieces.range(range.clone()) {
+                let Piece::Page(page) = piece else { unreachable!("it is resident") };
+                spool.write(page).await?;
+            }
+            Result::<_>::Ok((range, spool.finish().await?))
+        };
+        let Ok((range, written)) = write.await else { return false };
+        let cursor = (!std::mem::replace(&mut self.reading.on_disk, true)).then_some(cursor);
+        self.weight = self.rules.block_weight(self.reading, self.raw_bytes);
+        // A rekeyer's blocks are buffers of its own.
+        let second_block = Weight {
+            pages: u64::from(cursor.is_some() && !self.is_rekeyed) * self.weight.pages,
+            heap_bytes: 0,
+        };
+        drop(self.plain.reader.replace(range, written, cursor).await);
+        self.plain.window.widen(second_block);
+        true
+    }
+
     fn whole_records(&mut self) -> Option<Block> {
         let (key_bytes_max, mark_shift) = (self.key_bytes_max(), self.rules.mark_shift());
         let (block, records) = Block::split_off(
@@ -106,7 +142,7 @@ impl Splitter {
             mark_shift,
         )?;
         self.records += records;
-        Some(block)
+        Some(Block { values: self.plain.values.take().map(Box::new), ..block })
     }
 
     /// Copies the next record from as many pages as it takes. `None` is the end marker.

@@ -1,6 +1,5 @@
 //! Carries out the planner's plans, each as a task that owns its segments and its memory.
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::sync::Arc;
 
@@ -12,6 +11,7 @@ use super::decode::Plain;
 use super::inlet::Inlet;
 use super::pipeline::{Executor, Opened};
 use super::rekey::Rekeyer;
+use super::relief::{Relief, STEP_PAGES_MIN};
 use super::run::write_run;
 use super::slab::Shared;
 use super::source::Source;
@@ -19,7 +19,7 @@ use super::split::Splitter;
 use super::window::{Claim, Window};
 use super::{Layout, Rules, Segment};
 use crate::error::Result;
-use crate::io::{Keep, Piece, Reader, Scratch, Spool};
+use crate::io::{Keep, Piece, Reader, Scratch, Spool, evict, last_resident};
 use crate::memory::{Account, Charge, PagePool};
 use crate::plan::{Kind, Plan, Width};
 use crate::report::{Merges, Tally};
@@ -52,15 +52,16 @@ impl Merger {
         };
         let spool = |bytes| Spool::new(pool, Arc::clone(&self.scratch), meter.clone(), keep, bytes);
         if let Kind::Evict | Kind::Stage = plan.kind {
-            let segment = segments.pop().expect("the plan has one input");
+            let mut segment = segments.pop().expect("the plan has one input");
             if plan.kind == Kind::Stage {
                 let span = tracing::info_span!("stage", reason = plan.reason, bytes = input_bytes);
                 return self.stage(segment, spool(input_bytes), charge).instrument(span).await;
             }
             let span = tracing::info_span!("spill", reason = plan.reason, bytes = plan.freed_bytes);
-            return evict(segment, plan.freed_bytes, spool(plan.freed_bytes))
+            evict(&mut segment.pieces, plan.freed_bytes, spool(plan.freed_bytes))
                 .instrument(span)
-                .await;
+                .await?;
+            return Ok(segment);
         }
 
         let span = tracing::info_span!("merge", kind = ?plan.kind, reason = plan.reason, inputs = segments.len(), bytes = input_bytes);
@@ -83,7 +84,7 @@ impl Merger {
         };
         self.tally.update(|progress| count(&mut progress.merges));
         count(&mut meter.metrics().merges.lock());
-        Ok(Segment { layout: Layout::Run { is_compressed: plan.compresses }, pieces, raw_bytes })
+        Ok(Segment::new(Layout::Run { is_compressed: plan.compresses }, pieces, raw_bytes))
     }
 
     /// Opens the final merge, whose tasks run on `stage`.
@@ -93,31 +94,34 @@ impl Merger {
         width: Width,
         charge: Charge,
         stage: &Stage,
-    ) -> Result<Opened> {
+    ) -> Result<(Opened, Relief)> {
         let span = tracing::info_span!(
             "merge",
             kind = "Final",
             reason = "every map is in",
             inputs = segments.len()
         );
-        self.open(segments, width, charge, stage, Some(Arc::clone(&self.tally)), span)
+        let mut relief = Relief::default();
+        Ok((self.open(segments, width, charge, stage, Some(&mut relief), span)?, relief))
     }
 
-    /// Starts a source for each segment. `tally` counts the merge's records.
+    /// Starts a source for each segment. Only the final merge has a `relief`.
     fn open(
         &self,
         segments: Vec<Segment>,
         width: Width,
         mut charge: Charge,
         stage: &Stage,
-        tally: Option<Arc<Tally>>,
+        mut relief: Option<&mut Relief>,
         span: Span,
     ) -> Result<Opened> {
-        let Self { rules, signal, .. } = self;
+        let (Self { rules, signal, .. }, is_final) = (self, relief.is_some());
+        let spillable_bytes = STEP_PAGES_MIN * rules.limits.page_bytes;
         let pool = PagePool::new(charge.split(charge.pages(), 0));
         let window = Window::new(&width, self.account.clone(), charge);
         let raw_bytes = segments.iter().map(|segment| segment.raw_bytes).sum();
-        let inlets: Vec<_> = segments.iter().map(|_| Arc::<Inlet>::default()).collect();
+        let inlets: Vec<_> =
+            segments.iter().map(|segment| Inlet::new(segment.supply.is_some())).collect();
         let frontier = Frontier::new(inlets.clone(), width.slab_bytes_max, Arc::clone(rules));
         let mut executor = match width.is_inline {
             true => Executor::Inline(Default::default()),
@@ -127,25 +131,33 @@ impl Merger {
             let (reading, map) = (segment.reading(rules), segment.layout.map());
             let raw_bytes_max = segment.raw_bytes_max();
             let is_spilled = segment.pieces.iter().any(Piece::is_spilled);
+            let can_spill = rules.limits.can_spill
+                && last_resident(&segment.pieces, spillable_bytes).1 >= spillable_bytes;
+            let relief = relief.as_mut().filter(|_| can_spill).map(|relief| relief.add_input());
             let reader =
                 Reader::new(segment.pieces, pool.clone(), 1 + width.read_ahead_pages as usize);
             let (window, meter) = (Arc::clone(&window), stage.meter.clone());
             let claim = Claim::new(Arc::clone(&window));
-            let plain =
+            let mut plain =
                 Plain::new(reader, segment.layout, rules, window, Arc::clone(signal), meter)?;
+            if let Some(supply) = segment.supply {
+                plain.pull_from(supply, is_final && !reading.is_rekeyed, rules);
+            }
             let rekeyer = map.zip(rules.key_fields.clone()).map(|(map, fields)| {
                 Box::new(Rekeyer::new(map, fields, reading, raw_bytes_max, Arc::clone(rules)))
             });
             let splitter = Splitter::new(plain, map, reading, raw_bytes_max, Arc::clone(rules));
             let tally = Arc::clone(&self.tally);
-            executor
-                .spawn(signal, Source { splitter, rekeyer, claim, inlet, is_spilled, tally }.run());
+            executor.spawn(
+                signal,
+                Source { splitter, rekeyer, claim, inlet, is_spilled, tally, relief }.run(),
+            );
         }
         let shared = Arc::new(Shared {
             rules: Arc::clone(rules),
             signal: Arc::clone(signal),
             meter: stage.meter.clone(),
-            tally,
+            tally: is_final.then(|| Arc::clone(&self.tally)),
             _window: window,
         });
         Ok(Opened { frontier, executor, shared, width, raw_bytes, span })
@@ -165,26 +177,4 @@ impl Merger {
         self.tally.update(|progress| progress.routes.restage(stored_bytes));
         Ok(Segment { pieces: spool.finish().await?, ..segment })
     }
-}
-
-/// Moves the last `bytes` or so of the segment's resident pages to scratch, unchanged.
-async fn evict(mut segment: Segment, bytes: u64, mut spool: Spool) -> Result<Segment> {
-    let resident =
-        segment.pieces.iter().take_while(|piece| matches!(piece, Piece::Page(_))).count();
-    let on_disk = segment.pieces.split_off(resident);
-    let (mut leaving, mut leaving_bytes) = (VecDeque::new(), 0);
-    while leaving_bytes < bytes
-        && let Some(Piece::Page(page)) = segment.pieces.pop_back()
-    {
-        leaving_bytes += page.len() as u64;
-        leaving.push_front(page);
-    }
-
-    // Pages may be shared with other segments, so what leaves is copied, not moved.
-    for piece in leaving {
-        spool.write(&piece).await?;
-    }
-    segment.pieces.extend(spool.finish().await?);
-    segment.pieces.extend(on_disk);
-    Ok(segment)
 }

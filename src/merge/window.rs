@@ -11,7 +11,7 @@ use event_listener::Event;
 use futures_lite::FutureExt;
 use parking_lot::Mutex;
 
-use crate::memory::{Account, Buffer, Buffers, Charge};
+use crate::memory::{Account, Buffer, Buffers, Charge, Use};
 use crate::plan::{Weight, Width};
 
 pub(super) struct Window {
@@ -23,6 +23,7 @@ pub(super) struct Window {
     /// The bytes that have been charged for long records and that none is using.
     long_bytes: Mutex<usize>,
     account: Account,
+    kind: Use,
     /// Pays for all of the merge's heap. It grows when long records are put together.
     charges: Mutex<Vec<Charge>>,
 }
@@ -36,6 +37,7 @@ impl Window {
             released: Event::new(),
             long_bytes: Mutex::new(0),
             account,
+            kind: heap.kind(),
             charges: Mutex::new(vec![heap]),
         })
     }
@@ -49,14 +51,25 @@ impl Window {
         if *free_bytes < capacity {
             let room = self.account.room();
             let missing_bytes = (capacity - *free_bytes) as u64;
-            let is_ample = room.work.saturating_sub(missing_bytes) > room.data_capacity / 4;
-            self.charges.lock().push(is_ample.then(|| self.account.try_work(0, missing_bytes))??);
+            let spare_bytes =
+                if self.kind == Use::Pass { room.work } else { room.last.min(room.widening) };
+            let is_ample = spare_bytes.saturating_sub(missing_bytes)
+                > room.data_capacity.min(room.widening) / 4;
+            self.charges
+                .lock()
+                .push(is_ample.then(|| self.account.try_charge(self.kind, 0, missing_bytes))??);
             self.buffers.raise_limit(missing_bytes as usize);
             *free_bytes = capacity;
         }
         *free_bytes -= capacity;
         let (buffer, window) = (self.buffers.take(capacity), Arc::clone(self));
         Some(LongBuffer { buffer, _lease: LongLease { window, capacity } })
+    }
+
+    /// Adds to the room that the inputs share.
+    pub fn widen(&self, weight: Weight) {
+        *self.shared.lock() += weight;
+        self.released.notify_additional(1);
     }
 
     fn try_take(&self, weight: Weight) -> bool {
@@ -139,8 +152,7 @@ impl Drop for Credit {
         if newest.lock().take_if(|(number, _)| *number == self.number).is_some() {
             freed.notify(1);
         } else {
-            *window.shared.lock() += self.weight;
-            window.released.notify_additional(1);
+            window.widen(self.weight);
         }
     }
 }

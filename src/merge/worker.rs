@@ -80,6 +80,10 @@ impl<'a> Records<'a> {
         Self { entries: &self.entries[entries..], ..self }
     }
 
+    pub fn truncate(self, entries: usize) -> Self {
+        Self { entries: &self.entries[..entries], ..self }
+    }
+
     #[inline(always)]
     pub(super) fn block_of(&self, entry: &Entry) -> &'a [u8] {
         &self.blocks[entry.block as usize].bytes
@@ -87,7 +91,14 @@ impl<'a> Records<'a> {
 
     #[inline(always)]
     pub(super) fn record_of(&self, entry: &Entry, block: &'a [u8]) -> Record<'a> {
-        self.keying.own(entry.record(block))
+        let mut record = entry.record(block);
+        if self.keying == Keying::Own {
+            return record;
+        }
+        if let Some(values) = &self.blocks[entry.block as usize].values {
+            record.value = values.get(record.value);
+        }
+        self.keying.own(record)
     }
 
     /// The first record of the entry at `index`, and how many records that entry stands for. They
@@ -109,6 +120,9 @@ impl<'a> Records<'a> {
         let block = self.block_of(entry);
         let first = self.record_of(entry, block);
         visit(first)?;
+        if entry.repeats == 0 {
+            return Ok(());
+        }
         let mut rest = &block[entry.end as usize - first.value.len()..];
         for _ in 0..entry.repeats {
             rest = &rest[entry.stride_bytes.into()..];
@@ -139,6 +153,9 @@ impl<'a> Records<'a> {
             prefetch(block, ahead.sort_at as usize);
             prefetch(block, ahead.end as usize - 1);
         }
+        if self.keying == Keying::Shared && index + AHEAD_ENTRIES / 2 < self.len() {
+            prefetch(self.first(index + AHEAD_ENTRIES / 2).0.value, 0);
+        }
     }
 
     /// The records, repeats included; the groups that they start; and the bytes of their keys and values.
@@ -149,7 +166,12 @@ impl<'a> Records<'a> {
                 true => entry.value_at as usize + OWN_KEY_HEADER_BYTES,
                 false => entry.key_at(),
             };
-            let size_bytes = u64::from(entry.end) - start as u64;
+            let size_bytes = if self.keying == Keying::Shared {
+                let Record { key, value, .. } = self.record_of(entry, self.block_of(entry));
+                (key.len() + value.len()) as u64
+            } else {
+                u64::from(entry.end) - start as u64
+            };
             [
                 records + count,
                 groups + u64::from(starts_key(entry.code)),
@@ -195,6 +217,14 @@ pub(crate) struct Collect {
 impl Collect {
     pub fn new(chunks: Chunks<Entry>) -> Self {
         Self { chunks, open: None }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    pub fn take_batch(&mut self) -> Option<Batch> {
+        self.open.take()
     }
 }
 
@@ -255,6 +285,10 @@ impl LongRecord {
         let Block { bytes, value_bytes_left, .. } = &*records.blocks[entry.block as usize];
         let (head, value_bytes_left) = (bytes.to_vec(), *value_bytes_left);
         Self { head, value_bytes_left, entry, inlet, keying: records.keying }
+    }
+
+    pub fn map(&self) -> u32 {
+        self.entry.rank
     }
 
     pub(super) fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Piece>> {

@@ -39,7 +39,9 @@ pub struct NodeBuilder {
     reserved_bytes: u64,
     scratch_dirs: Vec<PathBuf>,
     scratch_limit_bytes: Option<u64>,
+    scratch_bytes_per_second: u64,
     concurrent_reduces: Option<usize>,
+    are_reduces_alike: bool,
     threads: Option<usize>,
     cores: Vec<usize>,
     io: IoMode,
@@ -96,18 +98,26 @@ impl NodeBuilder {
         self
     }
 
-    /// How many reduces run at once. Others wait, in order, for one to be read to its end or dropped.
+    /// Limits what all reduces together read from and write to scratch, so that they leave the disks to
+    /// the rest of the process. Zero is no limit, and the default.
+    pub fn scratch_rate(mut self, bytes_per_second: u64) -> Self {
+        self.scratch_bytes_per_second = bytes_per_second;
+        self
+    }
+
+    /// Limits how many reduces run at once. Others wait, in order, for one to be read to its end or dropped.
+    /// By default there is no limit.
     ///
-    /// Each place has a fifth to a half of its equal share set aside, so that no reduce can starve
-    /// another; the rest is lent fairly. The default is 8, or one for each 5 MiB if that is less.
-    ///
-    /// With more than one, a second eighth of the memory is set aside for long records. A reduce
-    /// waits for another's memory in only two cases: for a long record, while reduces other than
-    /// the oldest rest on an eighth's worth of them; and for a bzip2 or zstd decoder that is too
-    /// large for its own part.
+    /// With 1, no memory is kept free for others. With more, a second eighth is kept for long records.
     pub fn concurrent_reduces(mut self, reduces: usize) -> Self {
         self.concurrent_reduces = Some(reduces);
         self
+    }
+
+    /// Runs so many partitions of one job at once. Each must have an equal share that it could finish in.
+    #[cfg(feature = "cli")]
+    pub(crate) fn partitions_at_once(self, reduces: usize) -> Self {
+        Self { are_reduces_alike: true, ..self.concurrent_reduces(reduces) }
     }
 
     /// The threads of each stage that can use several. They sleep when their stage has no work.
@@ -168,13 +178,14 @@ impl NodeBuilder {
         let mut fallbacks = Vec::new();
         let backend = self.backend(&mut fallbacks)?;
         let (files, unusable) = self.scratch_files(limits.page_bytes, &mut fallbacks)?;
+        let limits = Limits { can_spill: !files.is_empty(), ..limits };
         let direct = !files.is_empty() && files.iter().all(|file| file.alignment > 1);
         let settings = Settings {
             memory_bytes: limits.memory_bytes,
             page_bytes: limits.page_bytes,
             max_key_bytes: limits.key_bytes_max,
             max_record_bytes: limits.record_bytes_max,
-            concurrent_reduces: limits.slots,
+            concurrent_reduces: limits.reduces_max,
             connections: limits.streams_max(),
             threads: limits.threads,
             cores: self.cores.clone(),
@@ -198,6 +209,7 @@ impl NodeBuilder {
         // The node exists before its threads, so that a failure to start one stops the others.
         let threads = Threads::new(self.cores, self.on_thread_start);
         let mut node = Node { engine, settings, backend, direct, fallbacks, threads };
+        node.set_scratch_rate(self.scratch_bytes_per_second);
         start_threads(&mut node.threads, queues, disk_queues, backend, &node.settings)?;
         Ok(node)
     }
@@ -213,7 +225,12 @@ impl NodeBuilder {
 
     fn limits(&self) -> Result<Limits> {
         let memory_bytes = self.memory_bytes.unwrap_or_else(Self::default_memory);
-        let slots = self.concurrent_reduces.unwrap_or(Limits::default_slots(memory_bytes));
+        let reduces_max = self.concurrent_reduces.unwrap_or(usize::MAX);
+        let shares = if self.are_reduces_alike {
+            reduces_max
+        } else {
+            reduces_max.min(Limits::default_shares(memory_bytes))
+        };
         let threads = self
             .threads
             .or(Some(self.cores.len()).filter(|&cores| cores > 0))
@@ -222,8 +239,8 @@ impl NodeBuilder {
         let check = |holds: bool, rule: &str| {
             holds.then_some(()).ok_or_else(|| Error::Invalid(rule.to_owned()))
         };
-        check(memory_bytes <= 1 << 46, "the memory must be at most 64 TiB")?;
-        check(slots > 0, "a node must be allowed at least one reduce")?;
+        check(memory_bytes <= Limits::MEMORY_BYTES_MAX, "the memory must be at most 64 TiB")?;
+        check(reduces_max > 0, "a node must be allowed at least one reduce")?;
         check(
             (1..=THREADS_MAX).contains(&threads),
             "the threads of a stage must be from 1 to 1024",
@@ -239,19 +256,27 @@ impl NodeBuilder {
             "the page size must be a power of two from 4 KiB to 16 MiB",
         )?;
         let (threads, threads_bytes) = Limits::affordable_threads(memory_bytes, threads);
-        let limits = |threads, threads_bytes| {
+        let limits = |shares, threads, threads_bytes| {
             let outside_bytes = self.reserved_bytes + threads_bytes;
             Limits::beside(
                 outside_bytes,
                 memory_bytes,
-                slots,
+                shares,
                 threads,
                 self.page_bytes,
                 key_bytes_max,
             )
         };
         // Settings that need nearly all of the memory get it, however many cores there are.
-        limits(threads, threads_bytes).or_else(|_| limits(threads.min(2), 0))
+        let limits = |shares| {
+            limits(shares, threads, threads_bytes).or_else(|_| limits(shares, threads.min(2), 0))
+        };
+        if self.are_reduces_alike {
+            return limits(shares);
+        }
+        limits(shares)
+            .or_else(|_| limits(1))
+            .map(|limits| limits.admitting(self.concurrent_reduces))
     }
 
     fn backend(&self, fallbacks: &mut Vec<String>) -> Result<Backend> {

@@ -12,10 +12,10 @@ use futures_lite::FutureExt;
 use futures_lite::future::{pending, yield_now};
 
 use crate::error::{Error, Result};
-use crate::fetch::{Arrival, Gate, Intake};
+use crate::fetch::{Arrival, Gate, Intake, Roster};
 use crate::io::Scratch;
-use crate::memory::{Account, Charge, Packer, PagePool};
-use crate::merge::{Merger, Rules, Segment};
+use crate::memory::{Account, Charge, Packer, PagePool, Use};
+use crate::merge::{Merger, Relief, Rules, Segment};
 use crate::plan::{FinalPlan, Kind, Plan, Planner, Policy, SegmentId, Step};
 use crate::reduce::FinalMerge;
 use crate::report::{Phase, Tally};
@@ -39,6 +39,9 @@ pub(super) struct Queued {
     pub count: Option<Arc<OnceCell<u32>>>,
     pub gate: Arc<Gate>,
     pub intake: Arc<OnceCell<Weak<Intake>>>,
+    pub roster: Arc<Roster>,
+    pub is_read: Arc<OnceCell<()>>,
+    pub reclaims: async_channel::Sender<()>,
     pub scratch: Arc<Scratch>,
     pub stages: Stages,
     pub signal: Arc<Signal>,
@@ -49,21 +52,22 @@ impl Queued {
     pub async fn run(self, arrivals: Receiver<Arrival>, output: oneshot::Sender<FinalMerge>) {
         // The queue closes only after a failure has been signalled, so that a writer which finds it
         // closed can tell a failed reduce from one that has all of its maps.
-        let signal = Arc::clone(&self.signal);
-        if let Some(merge) = signal.guard(self.admit(&arrivals)).await {
-            let _ = output.send(merge);
-        }
+        let (signal, scratch) = (Arc::clone(&self.signal), Arc::clone(&self.scratch));
+        let meter = self.stages.last.meter.clone();
+        let Some((merge, relief)) = signal.guard(self.admit(&arrivals)).await else { return };
+        let account = merge.account.clone();
+        drop((output.send(merge), arrivals));
+        let relieve = async {
+            relief.run(account, scratch, meter).await;
+            Ok(())
+        };
+        signal.guard(relieve).await;
     }
 
-    async fn admit(self, arrivals: &Receiver<Arrival>) -> Result<FinalMerge> {
+    async fn admit(self, arrivals: &Receiver<Arrival>) -> Result<(FinalMerge, Relief)> {
         let Self { admission, rules, policy, count, gate, scratch, stages, signal, tally, .. } =
             self;
         let account = admission.await.map_err(|_| Error::Cancelled)?;
-        let transit = PagePool::new(
-            account
-                .try_work(rules.limits.transit_pages, 0)
-                .expect("the floor has the transit pages"),
-        );
         let merger = Merger {
             rules: Arc::clone(&rules),
             account: account.clone(),
@@ -74,10 +78,10 @@ impl Queued {
         let intake = Arc::new(Intake {
             rules,
             policy,
+            transit: PagePool::transit(account.clone()),
+            packer: Packer::new(account.clone()),
             account,
             scratch,
-            transit,
-            packer: Packer::default(),
             gate: Arc::clone(&gate),
         });
         self.intake.set(Arc::downgrade(&intake)).await.expect("a reduce is admitted once");
@@ -94,6 +98,9 @@ impl Queued {
             count,
             intake: Some(intake),
             gate: Some(gate),
+            roster: self.roster,
+            is_read: self.is_read,
+            reclaims: self.reclaims,
             arrivals,
             // There is room for every merge that can be running, so posting a result never waits.
             finished: queue::bounded(2 * policy.threads),
@@ -116,6 +123,9 @@ struct Driver<'a> {
     intake: Option<Arc<Intake>>,
     /// `None` once a server has turned out to be full.
     gate: Option<Arc<Gate>>,
+    roster: Arc<Roster>,
+    is_read: Arc<OnceCell<()>>,
+    reclaims: async_channel::Sender<()>,
     arrivals: &'a Receiver<Arrival>,
     finished: (Sender<Finished>, Receiver<Finished>),
     merger: Merger,
@@ -129,61 +139,76 @@ enum Event {
     Finished(Finished),
     BudgetChanged,
     ServerIsFull,
+    Read,
+    Abandoned(u32),
 }
 
 impl Driver<'_> {
     /// Takes in every map and merges until one merge can read what is left.
     async fn merge_down(&mut self) -> Result<(FinalPlan, Charge)> {
         let account = self.merger.account.clone();
-        let mut is_short = false;
+        let (mut is_short, mut want) = (false, None);
         for turn in (0..64).cycle() {
+            if turn == 63 {
+                yield_now().await;
+            }
             if self.planner.has_every_map() && self.intake.take().is_some() {
                 self.arrivals.close();
+                self.reclaims.close();
                 self.merger.tally.update(|progress| progress.phase = Phase::Merging);
             }
             // Pages are freed all the time. Only a reduce that lacks some wakes for that.
-            let refused = account.refused();
-            let released = is_short.then(|| account.released());
+            let (owes, changed) = (account.owes(), is_short.then(|| account.changed()));
             let room = account.room();
-            let was_short =
-                std::mem::replace(&mut is_short, self.planner.is_short_of_memory(&room));
-            // A charge fails only if another reduce has just taken the room, and then we plan again.
-            match self.planner.poll_step(&room) {
+            let lacking = match self.planner.poll_step(&room) {
                 Step::Run(plan) => {
-                    if let Some(charge) = account.try_work(plan.total.pages, plan.total.heap_bytes)
-                    {
-                        self.start(plan, charge);
+                    match account.try_charge(Use::Pass, plan.total.pages, plan.total.heap_bytes) {
+                        Some(charge) => {
+                            self.start(plan, charge);
+                            want = None;
+                            continue;
+                        }
+                        None => Some((Use::Pass, plan.total.bytes(account.limits().page_bytes))),
                     }
                 }
-                Step::Final(plan) => {
-                    let total = plan.width.total;
-                    if let Some(charge) = account.try_work(total.pages, total.heap_bytes) {
-                        return Ok((plan, charge));
-                    }
-                }
+                Step::Final(plan) => match account
+                    .try_start_reading(plan.width.total.pages, plan.width.total.heap_bytes)
+                {
+                    Ok(charge) => return Ok((plan, charge)),
+                    Err(bytes) => Some((Use::Pinned, bytes)),
+                },
                 Step::TooLarge { segment, size_bytes } => {
                     let map = self.segments[&segment].layout.map().unwrap_or_default();
                     return Err(Error::CodecTooLarge {
                         map,
                         size_bytes,
-                        limit_bytes: account.room().work_ever,
+                        limit_bytes: room.work_ever,
                     });
                 }
-                Step::Wait if is_short && !was_short => {}
-                Step::Wait => {
-                    let released = async {
-                        match released {
-                            Some(released) => released.await,
-                            None => pending().await,
-                        }
-                    };
-                    let event = self.next_event(refused.or(released)).await;
-                    self.handle(event)?;
-                }
+                Step::Wait => None,
+            };
+            is_short = lacking.is_some() || self.planner.is_short_of_memory(&room);
+            if is_short && changed.is_none() {
+                continue;
             }
-            if turn == 63 {
-                yield_now().await;
+            match lacking {
+                Some((kind, bytes)) => account.want(&mut want, kind, bytes),
+                None => want = None,
             }
+            if let Some(intake) = self
+                .intake
+                .as_ref()
+                .filter(|_| room.owed > 0 && self.planner.has_nothing_to_spill())
+            {
+                intake.packer.close();
+                _ = self.reclaims.try_send(());
+            }
+            let changed = async {
+                let Some(changed) = changed.filter(|_| is_short) else { return pending().await };
+                changed.await;
+            };
+            let event = self.next_event(owes.or(changed)).await;
+            self.handle(event)?;
         }
         unreachable!("the turns have no end")
     }
@@ -210,7 +235,14 @@ impl Driver<'_> {
             let Some(count) = &self.count else { return pending().await };
             Event::Counted(*count.wait().await)
         };
-        server_is_full.or(counted).or(finished).or(arrived).or(budget_changed).await
+        let reader = async {
+            if self.planner.is_read() {
+                return Event::Abandoned(self.roster.abandoned().await);
+            }
+            self.is_read.wait().await;
+            Event::Read
+        };
+        server_is_full.or(counted).or(finished).or(arrived).or(reader).or(budget_changed).await
     }
 
     fn handle(&mut self, event: Event) -> Result<()> {
@@ -240,6 +272,8 @@ impl Driver<'_> {
                 self.gate = None;
                 self.planner.handle_full_server();
             }
+            Event::Read => self.planner.handle_read(),
+            Event::Abandoned(map) => return Err(Error::Abandoned { map }),
             Event::BudgetChanged => {}
         }
         Ok(())
@@ -284,11 +318,12 @@ impl Driver<'_> {
         });
     }
 
-    fn start_final(mut self, plan: &FinalPlan, charge: Charge) -> Result<FinalMerge> {
+    fn start_final(mut self, plan: &FinalPlan, charge: Charge) -> Result<(FinalMerge, Relief)> {
         let segments = self.take(&plan.inputs);
-        let opened = self.merger.open_final(segments, plan.width, charge, &self.stages.last)?;
+        let (opened, relief) =
+            self.merger.open_final(segments, plan.width, charge, &self.stages.last)?;
         self.merger.tally.update(|progress| progress.phase = Phase::Reducing);
-        Ok(FinalMerge { opened, account: self.merger.account })
+        Ok((FinalMerge { opened, account: self.merger.account }, relief))
     }
 
     fn take(&mut self, ids: &[SegmentId]) -> Vec<Segment> {

@@ -50,7 +50,15 @@ pub(crate) struct Engine {
     pub(super) stages: Stages,
     sources: Sources,
     reduces: Mutex<Vec<Weak<Signal>>>,
-    _on_idle: Arc<mpsc::SyncSender<()>>,
+    /// Dropping these ends the janitor.
+    _janitor: (Arc<mpsc::SyncSender<()>>, mpsc::Sender<()>),
+}
+
+/// What a new reduce does if the node is full.
+#[derive(Clone, Copy)]
+pub(crate) enum IfFull {
+    Wait,
+    Fail,
 }
 
 impl Engine {
@@ -63,10 +71,10 @@ impl Engine {
         descriptors: usize,
         metrics: Arc<Metrics>,
     ) -> Result<(Self, Queues)> {
-        let (on_idle, idle) = mpsc::sync_channel(1);
-        let on_idle = Arc::new(on_idle);
+        let ((on_unused, unused), (open, closed)) = (mpsc::sync_channel(1), mpsc::channel());
+        let on_unused = Arc::new(on_unused);
         // The budget can outlive the node, and must not keep the janitor waiting.
-        let janitor = Arc::downgrade(&on_idle);
+        let janitor = Arc::downgrade(&on_unused);
         let budget =
             Budget::new(limits, move || _ = janitor.upgrade().map(|janitor| janitor.try_send(())))?;
 
@@ -84,7 +92,7 @@ impl Engine {
         };
         #[cfg(feature = "net")]
         let (fetch, fetchers) = FetchThreads::new(
-            limits.threads.min(limits.openings_max() * limits.slots),
+            limits.threads.min(limits.openings_max() * limits.shares),
             Meter::new(&metrics, StageName::Fetch),
         );
         let sources = Sources {
@@ -96,7 +104,13 @@ impl Engine {
         };
         let queues = Queues {
             stages: run_queues,
-            janitor: Janitor { idle, budget: Arc::clone(&budget), scratch: Arc::clone(&scratch) },
+            janitor: Janitor {
+                unused,
+                closed,
+                budget: Arc::clone(&budget),
+                scratch: Arc::clone(&scratch),
+                waits_for_idleness: limits.divides_evenly,
+            },
             #[cfg(feature = "net")]
             fetchers,
         };
@@ -110,27 +124,40 @@ impl Engine {
                 stages,
                 sources,
                 reduces: Mutex::default(),
-                _on_idle: on_idle,
+                _janitor: (on_unused, open),
             },
             queues,
         ))
     }
 
     /// Without `maps`, they are counted later.
-    pub fn reduce(&self, job: &Job, maps: Option<u32>) -> Result<(Inputs, Groups)> {
-        let (started, groups) = self.start(job, rules(job, self.limits), maps)?;
+    pub fn reduce(
+        &self,
+        job: &Job,
+        maps: Option<u32>,
+        if_full: IfFull,
+    ) -> Result<(Inputs, Groups)> {
+        let (started, groups) = self.start(job, rules(job, self.limits), maps, if_full)?;
         let Started { feed, count, .. } = started;
-        Ok((Inputs::new(maps, count, self.limits, feed, self.sources.clone()), groups))
+        let (sources, reader_tasks) = (self.sources.clone(), Arc::downgrade(&groups.tasks));
+        Ok((Inputs::new(maps, count, self.limits, feed, sources, reader_tasks), groups))
     }
 
-    pub fn sort(&self, job: &Job, is_partitioned: bool) -> Result<Sorter> {
+    pub fn sort(&self, job: &Job, is_partitioned: bool, if_full: IfFull) -> Result<Sorter> {
         let rules = Rules { codec: Codec::None, ..rules(job, self.limits) };
         let rules = if is_partitioned { rules.partitioned() } else { rules };
-        let (Started { feed, count, rules, tally }, groups) = self.start(job, rules, None)?;
+        let (Started { feed, count, rules, tally }, groups) =
+            self.start(job, rules, None, if_full)?;
         Sorter::new(Staging::start(feed, count, rules, tally, self.stages.memory.clone()), groups)
     }
 
-    fn start(&self, job: &Job, rules: Rules, maps: Option<u32>) -> Result<(Started, Groups)> {
+    fn start(
+        &self,
+        job: &Job,
+        rules: Rules,
+        maps: Option<u32>,
+        if_full: IfFull,
+    ) -> Result<(Started, Groups)> {
         let policy = checked_policy(&rules, maps.unwrap_or(MAPS_MAX), job.merge_factor)?;
         let (rules, count) = (Arc::new(rules), Arc::<OnceCell<u32>>::default());
         let (signal, tally) = (Arc::new(Signal::default()), Arc::new(Tally::default()));
@@ -144,24 +171,37 @@ impl Engine {
             })
             .transpose()?;
 
+        let admission = match if_full {
+            IfFull::Wait => self.budget.admit(),
+            IfFull::Fail => self.budget.try_admit()?,
+        };
         let mut reduces = self.reduces.lock();
         if reduces.len() == reduces.capacity() {
             reduces.retain(|signal| signal.strong_count() > 0);
+            let alive = reduces.len();
+            reduces.reserve(alive);
         }
         reduces.push(Arc::downgrade(&signal));
         drop(reduces);
 
         let (sender, arrivals) = queue::bounded(policy.maps.clamp(1, ARRIVALS_MAX) as usize);
+        let (reclaim, reclaims) = async_channel::bounded(1);
         let feed = Feed {
             arrivals: sender,
             intake: Arc::default(),
+            roster: Arc::default(),
+            is_read: Arc::default(),
+            reclaims,
             signal: Arc::clone(&signal),
             #[cfg(feature = "net")]
             session: session.map(Arc::new),
         };
         let (output, merge) = oneshot::channel();
         let queued = Queued {
-            admission: self.budget.admit(),
+            admission,
+            roster: Arc::clone(&feed.roster),
+            is_read: Arc::clone(&feed.is_read),
+            reclaims: reclaim,
             rules: Arc::clone(&rules),
             policy,
             count: maps.is_none().then(|| Arc::clone(&count)),
@@ -173,7 +213,13 @@ impl Engine {
             tally: Arc::clone(&tally),
         };
         self.plan.spawn(queued.run(arrivals, output));
-        let groups = Groups::new(merge, signal, Arc::clone(&tally), &self.metrics);
+        let groups = Groups::new(
+            merge,
+            Arc::clone(&feed.is_read),
+            signal,
+            Arc::clone(&tally),
+            &self.metrics,
+        );
         Ok((Started { feed, count, rules, tally }, groups))
     }
 }
@@ -193,6 +239,7 @@ impl Drop for Engine {
             .iter()
             .filter_map(Weak::upgrade)
             .for_each(|signal| signal.stop(Error::Cancelled));
+        self.scratch.throttle.set_rate(None);
         let Stages { memory, disk, last } = &self.stages;
         [&self.sources.load, &self.plan, memory, disk, last].into_iter().for_each(Stage::close);
         self.sources.disks.iter().for_each(Disk::close);

@@ -3,76 +3,25 @@
 use std::fmt;
 use std::io::Read;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use async_channel::{Receiver, Sender};
 use async_lock::{OnceCell, Semaphore};
-use bytes::Bytes;
+use futures_lite::AsyncRead;
+use futures_lite::future::block_on;
+use futures_lite::io::AssertAsync;
 use parking_lot::Mutex;
 
+use super::source::{Kind, Source};
 use crate::error::{Error, Result};
 #[cfg(feature = "net")]
 use crate::fetch::shuffle::FetchThreads;
-use crate::fetch::{self, Feed, Local, MAPS_MAX, MapWriter};
-use crate::format::IndexEntry;
+use crate::fetch::{self, Drafts, Feed, Local, MAPS_MAX, MapWriter};
 use crate::io::Disk;
 use crate::memory::Limits;
-use crate::task::Stage;
-
-/// Where one map's output is: a *segment*, as [`MapOutputWriter`](crate::format::MapOutputWriter)
-/// and Hadoop write it. Its checksum is verified before any of its records is used, unless the job
-/// asks for [one pass](crate::Job::one_pass).
-#[derive(Debug)]
-pub struct Source(Kind);
-
-#[derive(Debug)]
-enum Kind {
-    Local(Local),
-    #[cfg(feature = "net")]
-    Shuffle {
-        host: String,
-        attempt: String,
-    },
-}
-
-impl Source {
-    /// One partition of a `file.out`, whose index is beside it as `file.out.index`.
-    ///
-    /// What memory has no room for is read again later, so the file must not change meanwhile.
-    pub fn map_output(path: impl Into<PathBuf>, partition: u32) -> Self {
-        Self(Kind::Local(Local::MapOutput(path.into(), partition)))
-    }
-
-    /// As [`map_output`](Self::map_output), for a segment anywhere in any file. `range` is from its
-    /// index, or from [`end_partition`](crate::format::MapOutputWriter::end_partition).
-    pub fn file_range(path: impl Into<PathBuf>, range: IndexEntry) -> Self {
-        Self(Kind::Local(Local::FileRange(path.into(), range)))
-    }
-
-    /// A segment that is already in memory, and its length without compression. It is merged where
-    /// it is, outside the budget, and dropped when it has been read.
-    ///
-    /// [`end_partition`](crate::format::MapOutputWriter::end_partition) returns `raw_bytes`. Without
-    /// a codec it is the segment's length less the four bytes of its checksum.
-    pub fn bytes(segment: impl AsRef<[u8]> + Send + 'static, raw_bytes: u64) -> Self {
-        Self(Kind::Local(Local::Buffer(Bytes::from_owner(segment), raw_bytes)))
-    }
-
-    /// A run that `pulled` makes. A small one is staged, and any other is read in one pass.
-    #[cfg(feature = "cli")]
-    pub(crate) fn pulled(pulled: crate::io::Pulled) -> Self {
-        Self(Kind::Local(Local::Pulled(pulled.into())))
-    }
-
-    /// A map attempt on the shuffle server at `host`, which is a name or address and a port. The job
-    /// needs its [`Shuffle`](crate::Shuffle) settings.
-    #[cfg(feature = "net")]
-    pub fn shuffle(host: impl Into<String>, attempt: impl Into<String>) -> Self {
-        Self(Kind::Shuffle { host: host.into(), attempt: attempt.into() })
-    }
-}
+use crate::supply::Supply;
+use crate::task::{ReaderTasks, Stage};
 
 /// The stages that get a reduce its map outputs.
 #[derive(Clone)]
@@ -102,7 +51,8 @@ pub struct Inputs {
     sources: Sources,
     local: Channel<(u32, Local)>,
     loaders: AtomicUsize,
-    writers: Arc<Semaphore>,
+    drafts: Arc<Drafts>,
+    reader_tasks: Weak<ReaderTasks>,
     #[cfg(feature = "net")]
     fetchers: AtomicUsize,
 }
@@ -114,16 +64,18 @@ impl Inputs {
         limits: Limits,
         feed: Feed,
         sources: Sources,
+        reader_tasks: Weak<ReaderTasks>,
     ) -> Self {
         Self {
             maps: Mutex::new(maps.unwrap_or(0)..=maps.unwrap_or(MAPS_MAX)),
             count,
             limits,
             feed,
+            drafts: Drafts::new(sources.load.clone()),
             sources,
             local: async_channel::unbounded(),
             loaders: AtomicUsize::new(0),
-            writers: Arc::new(Semaphore::new(limits.streams_max())),
+            reader_tasks,
             #[cfg(feature = "net")]
             fetchers: AtomicUsize::new(0),
         }
@@ -137,12 +89,22 @@ impl Inputs {
         self.check(map)?;
         match source.0 {
             Kind::Local(local) => self.load(map, local),
+            Kind::OnNode(producer) => {
+                let (supply, work) = producer.start(map);
+                self.supply(map, supply.with_work(work));
+            }
+            Kind::OnReader(producer) => {
+                let ((supply, work), signal) = (producer.start(map), Arc::clone(&self.feed.signal));
+                ReaderTasks::spawn(&self.reader_tasks, async move { _ = signal.guard(work).await });
+                self.supply(map, supply);
+            }
             #[cfg(feature = "net")]
             Kind::Shuffle { host, attempt } => {
                 let no_settings =
                     || Error::Invalid("a shuffle source needs a job with shuffle settings".into());
                 let session = self.feed.session.as_ref().ok_or_else(no_settings)?;
                 session.announce(map, &host, attempt)?;
+                self.feed.roster.add(map);
                 let started = self.fetchers.fetch_add(1, Relaxed);
                 if started < self.limits.streams_max() {
                     self.sources.fetch.start(session, &self.feed);
@@ -188,36 +150,48 @@ impl Inputs {
         self.feed.session.iter().for_each(|session| session.withdraw(attempt));
     }
 
-    /// Takes a map's output as plain keys and values. Blocks until the reduce has its turn on the node.
+    /// Takes a map's output as plain keys and values. This never blocks, and any number can be open.
     ///
     /// # Errors
-    /// [`Error::Invalid`] if there is no such map, or as many writers are open as
-    /// [`Settings::connections`](crate::report::Settings::connections) allows: at least 2, and on a
-    /// small node no more. Otherwise as [`MapWriter::push`].
+    /// [`Error::Invalid`] if there is no such map. Otherwise as [`MapWriter::push`].
     pub fn writer(&self, map: u32) -> Result<MapWriter> {
         self.check(map)?;
-        let too_many = || {
-            Error::Invalid(format!(
-                "a reduce on this node can have {} writers open; finish one first",
-                self.limits.streams_max()
-            ))
-        };
-        let permit = self.writers.try_acquire_arc().ok_or_else(too_many)?;
-        MapWriter::new(map, self.feed.clone(), self.sources.load.meter.clone(), permit)
+        MapWriter::new(map, self.feed.clone(), &self.drafts)
     }
 
-    /// Reads a segment from `reader` on this thread. It counts as a [`writer`](Self::writer)
-    /// meanwhile, and waits if there are too many.
+    /// Reads a segment from `reader` on this thread, through 64 KiB outside the budget.
     ///
     /// # Errors
     /// If the reader fails or the segment is damaged, the reduce goes on, and the map can be given
     /// again. Otherwise as [`MapWriter::push`].
     pub fn read_from(&self, map: u32, reader: impl Read, lengths: fetch::Lengths) -> Result<()> {
+        block_on(self.read_from_async(map, AssertAsync::new(reader), lengths))
+    }
+
+    /// As [`read_from`](Self::read_from), for the `AsyncRead` of the `futures` crates. Dropping it is as
+    /// dropping a [`MapWriter`].
+    ///
+    /// # Errors
+    /// The same.
+    pub async fn read_from_async(
+        &self,
+        map: u32,
+        reader: impl AsyncRead + Unpin,
+        lengths: fetch::Lengths,
+    ) -> Result<()> {
         self.check(map)?;
-        fetch::read_from(map, reader, lengths, &self.writers, &self.feed, &self.sources.load.meter)
+        fetch::read_from(map, reader, lengths, &self.feed, &self.drafts).await
+    }
+
+    fn supply(&self, map: u32, supply: Supply) {
+        self.feed.roster.add(map);
+        self.feed.stop_fetching(map);
+        let load = &self.sources.load;
+        load.spawn(fetch::load_supply(map, supply, self.feed.clone(), load.meter.clone()));
     }
 
     fn load(&self, map: u32, source: Local) {
+        self.feed.roster.add(map);
         self.feed.stop_fetching(map);
         let (queue, sources) = &self.local;
         queue.try_send((map, source)).expect("the queue is unbounded and open");
@@ -237,9 +211,7 @@ impl Inputs {
         let mut possible = self.maps.lock();
         let (least, most) = possible.clone().into_inner();
         if map >= most {
-            return Err(Error::Invalid(format!(
-                "there is no map {map} in a reduce of {most} maps"
-            )));
+            return Err(Error::Invalid(format!("there is no input {map} in a reduce of {most}")));
         }
         *possible = least.max(map + 1)..=most;
         Ok(())

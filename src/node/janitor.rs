@@ -1,7 +1,6 @@
-//! Gives an idle node's pages and scratch space back to the system.
+//! Gives the system back the pages and the scratch space that the node has not needed for a while.
 //!
-//! That can take seconds, so it has a thread of its own. It waits a moment first, since a reduce
-//! that follows at once would only have to fault the same memory in again.
+//! That can take seconds, so it has a thread of its own, which sleeps while there is nothing to give.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -10,31 +9,49 @@ use std::time::Duration;
 use crate::io::Scratch;
 use crate::memory::Budget;
 
-const DELAY: Duration = Duration::from_millis(250);
+/// What is needed again within this time is kept, since it would only have to be faulted in again.
+const PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) struct Janitor {
-    /// Told whenever the last reduce has left. Closed with the node.
-    pub idle: Receiver<()>,
+    /// Told when there may be something to give back.
+    pub unused: Receiver<()>,
+    /// Never told. Both are closed with the node.
+    pub closed: Receiver<()>,
     pub budget: Arc<Budget>,
     pub scratch: Arc<Scratch>,
+    /// Whether the node runs one job, whose next partition will want the same memory.
+    pub waits_for_idleness: bool,
 }
 
 impl Janitor {
     /// The body of its thread.
     pub fn serve(self) {
-        let mut patience = Duration::MAX;
-        loop {
-            patience = match self.idle.recv_timeout(patience) {
-                Ok(()) => DELAY,
-                Err(RecvTimeoutError::Timeout) if self.tidy_a_little() => Duration::ZERO,
-                Err(RecvTimeoutError::Timeout) => Duration::MAX,
-                Err(RecvTimeoutError::Disconnected) => return,
-            };
+        while self.unused.recv().is_ok() {
+            self.budget.arena.take_stock();
+            while self.watch_one_period() {}
         }
     }
 
-    /// Returns whether there is more to do. Small steps keep a new reduce, or a drop, from waiting.
-    fn tidy_a_little(&self) -> bool {
-        self.budget.usage().reduces_running == 0 && (self.budget.rest() || self.scratch.rest())
+    /// Returns whether another period may find more. Small steps keep a reduce, or a drop, from waiting.
+    fn watch_one_period(&self) -> bool {
+        let extents_made = self.scratch.extents_made();
+        if !self.is_open_after(PERIOD)
+            || self.waits_for_idleness && self.budget.usage().reduces_running > 0
+        {
+            return false;
+        }
+        let [unneeded_bytes, unused_bytes] = self.budget.arena.take_stock();
+        let mut left_bytes = unneeded_bytes;
+        while self.is_open_after(Duration::ZERO)
+            && let bytes @ 1.. = self.budget.arena.trim(left_bytes)
+        {
+            left_bytes = left_bytes.saturating_sub(bytes);
+        }
+        while self.is_open_after(Duration::ZERO) && self.scratch.rest(extents_made) {}
+        unused_bytes > unneeded_bytes || self.scratch.extents_made() != extents_made
+    }
+
+    fn is_open_after(&self, time: Duration) -> bool {
+        self.closed.recv_timeout(time) == Err(RecvTimeoutError::Timeout)
     }
 }

@@ -8,30 +8,35 @@ mod janitor;
 mod job;
 mod machine;
 mod sorter;
+mod source;
 
 use std::fmt;
+use std::num::NonZeroU64;
+use std::time::Duration;
 
 #[cfg(feature = "cli")]
 pub(crate) use builder::THREADS_MAX;
 pub use builder::{IoMode, NodeBuilder};
-pub(crate) use engine::Engine;
 #[cfg(all(test, feature = "net"))]
 pub(crate) use engine::Queues;
-pub use inputs::{Inputs, Source};
+pub(crate) use engine::{Engine, IfFull};
+pub use inputs::Inputs;
 pub use job::Job;
 #[cfg(feature = "cli")]
 pub(crate) use machine::descriptors;
 pub use sorter::Sorter;
+pub use source::Source;
 
 use crate::error::Result;
 use crate::reduce::groups::Groups;
 use crate::report::{Backend, IoUse, Settings, Snapshot, StageName};
-use crate::task::Threads;
+use crate::task::{Threads, block_for};
 
 /// A memory budget, scratch space and the threads that run reduces in them. Make one and keep it.
 ///
-/// An idle node uses no CPU, and gives its memory and scratch space back. Dropping it cancels its
-/// reduces and waits for its threads.
+/// Any number of reduces run at once, and each holds only the memory that it uses. What none has needed
+/// for a second goes back to the system, and an idle node uses no CPU. Dropping it cancels its reduces
+/// and waits for its threads.
 pub struct Node {
     engine: Engine,
     settings: Settings,
@@ -51,14 +56,22 @@ impl Node {
     /// Starts a reduce over maps numbered from 0 to `maps - 1`, and returns at once.
     ///
     /// Give each map's output to the [`Inputs`], and read the result from the [`Groups`]. The reduce
-    /// has its own errors and can be cancelled alone. If the node is running as many as it
-    /// [may](NodeBuilder::concurrent_reduces), it waits its turn.
+    /// has its own errors and can be cancelled alone. If the node is [full](Self::try_reduce), its pushes
+    /// and reads wait.
     ///
     /// # Errors
     /// [`Error::Invalid`](crate::Error::Invalid) if the job's settings are wrong, or there are more
     /// than 16,777,216 maps.
     pub fn reduce(&self, job: &Job, maps: u32) -> Result<(Inputs, Groups)> {
-        self.engine.reduce(job, Some(maps))
+        self.engine.reduce(job, Some(maps), IfFull::Wait)
+    }
+
+    /// Starts a reduce over `sources`, which are numbered from 0, and returns at once.
+    ///
+    /// # Errors
+    /// As [`reduce`](Self::reduce) and [`Inputs::add`].
+    pub fn merge(&self, job: &Job, sources: impl IntoIterator<Item = Source>) -> Result<Groups> {
+        self.merge_or(job, sources, IfFull::Wait)
     }
 
     /// As [`reduce`](Self::reduce), for maps whose number is not known yet. The first record comes
@@ -67,7 +80,7 @@ impl Node {
     /// # Errors
     /// [`Error::Invalid`](crate::Error::Invalid) if the job's settings are wrong.
     pub fn reduce_uncounted(&self, job: &Job) -> Result<(Inputs, Groups)> {
-        self.engine.reduce(job, None)
+        self.engine.reduce(job, None, IfFull::Wait)
     }
 
     /// Starts to sort records that come in any order, and returns at once. The job gives the order,
@@ -76,7 +89,7 @@ impl Node {
     /// # Errors
     /// [`Error::Invalid`](crate::Error::Invalid) if the job's settings are wrong.
     pub fn sort(&self, job: &Job) -> Result<Sorter> {
-        self.engine.sort(job, false)
+        self.engine.sort(job, false, IfFull::Wait)
     }
 
     /// As [`sort`](Self::sort), for records that each have a [partition](Sorter::push_to), which
@@ -85,7 +98,82 @@ impl Node {
     /// # Errors
     /// As [`sort`](Self::sort).
     pub fn sort_partitioned(&self, job: &Job) -> Result<Sorter> {
-        self.engine.sort(job, true)
+        self.engine.sort(job, true, IfFull::Wait)
+    }
+
+    /// As [`reduce`](Self::reduce), unless the node is full: it runs as many reduces as it
+    /// [may](NodeBuilder::concurrent_reduces), or those that are being read hold all of its memory.
+    ///
+    /// # Errors
+    /// [`Error::Full`](crate::Error::Full), or as `reduce`.
+    pub fn try_reduce(&self, job: &Job, maps: u32) -> Result<(Inputs, Groups)> {
+        self.engine.reduce(job, Some(maps), IfFull::Fail)
+    }
+
+    /// As [`merge`](Self::merge), unless the node is [full](Self::try_reduce).
+    ///
+    /// # Errors
+    /// [`Error::Full`](crate::Error::Full), or as `merge`.
+    pub fn try_merge(
+        &self,
+        job: &Job,
+        sources: impl IntoIterator<Item = Source>,
+    ) -> Result<Groups> {
+        self.merge_or(job, sources, IfFull::Fail)
+    }
+
+    /// As [`sort`](Self::sort), unless the node is [full](Self::try_reduce).
+    ///
+    /// # Errors
+    /// [`Error::Full`](crate::Error::Full), or as `sort`.
+    pub fn try_sort(&self, job: &Job) -> Result<Sorter> {
+        self.engine.sort(job, false, IfFull::Fail)
+    }
+
+    /// Completes when the node is not [full](Self::try_reduce). Another caller may fill it again first.
+    pub async fn room(&self) {
+        self.engine.budget.room().await;
+    }
+
+    /// Changes the [memory](NodeBuilder::memory), and returns at once. If it is lowered, the reduces with
+    /// the most data spill, even those that are idle; [`wait_shrunk`](Self::wait_shrunk) tells when they have.
+    ///
+    /// Pages and threads stay as they were at the start. A record may be an eighth of the memory at the
+    /// start or of the memory now, whichever is less.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`](crate::Error::Invalid), which names the least that these pages allow; or the
+    /// system refuses the address space.
+    pub fn set_memory(&self, bytes: u64) -> Result<()> {
+        self.engine.budget.set_memory(bytes)
+    }
+
+    /// Waits up to `timeout` for the node to keep to its memory and to have given the system the rest,
+    /// and returns whether it has. A reduce that is being read keeps its cursors until it ends.
+    pub fn wait_shrunk(&self, timeout: Duration) -> bool {
+        block_for(timeout, self.shrunk()).is_some()
+    }
+
+    /// As [`wait_shrunk`](Self::wait_shrunk), for any async runtime.
+    pub async fn shrunk(&self) {
+        self.engine.budget.shrunk().await;
+    }
+
+    /// Changes the [rate of scratch I/O](NodeBuilder::scratch_rate). Zero is no limit.
+    pub fn set_scratch_rate(&self, bytes_per_second: u64) {
+        self.engine.scratch.throttle.set_rate(NonZeroU64::new(bytes_per_second));
+    }
+
+    fn merge_or(
+        &self,
+        job: &Job,
+        sources: impl IntoIterator<Item = Source>,
+        if_full: IfFull,
+    ) -> Result<Groups> {
+        let sources = Vec::from_iter(sources);
+        let maps = sources.len().try_into().unwrap_or(u32::MAX);
+        let (inputs, groups) = self.engine.reduce(job, Some(maps), if_full)?;
+        (0..).zip(sources).try_for_each(|(map, source)| inputs.add(map, source)).map(|()| groups)
     }
 
     /// Runs jobs that never block on the threads of the final merge.
@@ -99,8 +187,10 @@ impl Node {
     pub fn snapshot(&self) -> Snapshot {
         let (metrics, threads) = (&self.engine.metrics, self.threads.usage());
         let io_threads = threads.iter().filter(|thread| thread.stage == StageName::Io).count();
+        let memory_bytes = self.engine.budget.memory_bytes();
+        let max_record_bytes = self.settings.max_record_bytes.min(memory_bytes / 8);
         Snapshot {
-            settings: self.settings.clone(),
+            settings: Settings { memory_bytes, max_record_bytes, ..self.settings.clone() },
             io: IoUse {
                 backend: self.backend,
                 direct: self.direct,

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use futures_lite::future::block_on;
 
 use crate::error::Result;
-use crate::reduce::groups::{Control, Groups};
+use crate::reduce::control::Control;
+use crate::reduce::groups::Groups;
 use crate::sort::{SortWriter, Staging};
 
 /// Takes records in any order, and gives them back sorted. Made by [`Node::sort`](crate::Node::sort).
@@ -61,7 +62,26 @@ impl Sorter {
         self.writer.push_to(partition, key, value)
     }
 
-    /// A writer for another thread. Equal keys come writer by writer, in the order of these calls and
+    /// As [`push`](Self::push), for any async runtime. It gives way to other tasks every few KiB. If it is
+    /// dropped while it is pending, the record has not been added.
+    ///
+    /// # Errors
+    /// The same.
+    #[inline]
+    pub async fn push_async(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        self.writer.push_async(key, value).await
+    }
+
+    /// As [`push_to`](Self::push_to), for any async runtime.
+    ///
+    /// # Errors
+    /// The same.
+    #[inline]
+    pub async fn push_to_async(&mut self, partition: u32, key: &[u8], value: &[u8]) -> Result<()> {
+        self.writer.push_to_async(partition, key, value).await
+    }
+
+    /// A writer for another thread or task. Equal keys come writer by writer, in the order of these calls and
     /// after the sorter's own, so the result does not depend on how the threads run.
     ///
     /// # Errors
@@ -84,7 +104,11 @@ impl Sorter {
         block_on(self.finish_async())
     }
 
-    pub(crate) async fn finish_async(self) -> Result<Groups> {
+    /// As [`finish`](Self::finish), for any async runtime.
+    ///
+    /// # Errors
+    /// The same.
+    pub async fn finish_async(self) -> Result<Groups> {
         self.writer.finish_async().await?;
         self.staging.close().map(|()| self.groups)
     }

@@ -4,19 +4,21 @@ use super::{DISK, Kind, MEMORY, Plan, Planner, Room};
 
 impl Planner {
     pub(super) fn while_fetching(&self, room: &Room) -> Option<Plan> {
-        if self.running[MEMORY] < self.policy.threads
-            && let Some(plan) =
-                self.spill(self.shortfall(room), room).or_else(|| self.gather_tiny(room))
-        {
-            return Some(plan);
-        }
-        self.merge_a_tier(room)
+        self.pay_debt(room).or_else(|| self.gather_tiny(room)).or_else(|| self.merge_a_tier(room))
+    }
+
+    pub(super) fn pay_debt(&self, room: &Room) -> Option<Plan> {
+        self.has_free_thread().then(|| self.spill(self.shortfall(room), room))?
+    }
+
+    fn has_free_thread(&self) -> bool {
+        self.running[MEMORY] < self.policy.threads
     }
 
     /// Merges tiny segments in memory, so that they never pile up. Each would cost a later merge a search
     /// in every slab, for a few records.
     fn gather_tiny(&self, room: &Room) -> Option<Plan> {
-        self.gather(self.policy.memory_fan_in / 4, room)
+        self.has_free_thread().then(|| self.gather(self.policy.memory_fan_in / 4, room))?
     }
 
     /// Merges the tiny segments in memory, if there are `least` of them and there is room for a copy.

@@ -6,6 +6,15 @@ impl Planner {
     pub(super) fn after_last_map(&self, room: &Room) -> Step {
         let policy = &self.policy;
         let demand = policy.demand(self.idle.values(), 0);
+        let needed_bytes = policy.width(&demand, 0).total.bytes(policy.page_bytes);
+        if self.waits_for_other_readers(needed_bytes, room) {
+            return Step::Wait;
+        }
+        // The caller's own inputs are worth more than a fair share, if that keeps them off scratch.
+        let unfair_bytes =
+            if demand.is_any_supplied { needed_bytes.min(room.last_unfair) } else { 0 };
+        let room = &Room { last: room.last.max(unfair_bytes), ..*room };
+
         // What fits is never spilled for the sake of speed. What does not may as well make room for slabs.
         let slabs_bytes = match self.by_size[DISK].len() + self.running[DISK] {
             0 => 0,
@@ -25,19 +34,28 @@ impl Planner {
         {
             return Step::Run(plan);
         }
-        let needed_bytes = policy.width(&demand, 0).total.bytes(policy.page_bytes);
-        if let Some(plan) = self.spill((needed_bytes + slabs_bytes).saturating_sub(room.work), room)
+        if let Some(plan) = self.spill((needed_bytes + slabs_bytes).saturating_sub(room.last), room)
         {
             return Step::Run(plan);
         }
-        let deficit_bytes = needed_bytes.saturating_sub(room.work);
+        let deficit_bytes = needed_bytes.saturating_sub(room.last);
         if deficit_bytes == 0 && surplus_runs == 0 && self.surplus_in_memory() == 0 {
-            let width = policy.width(&demand, room.work - needed_bytes);
+            let width = policy.width(&demand, (room.last - needed_bytes).min(room.widening));
             return Step::Final(FinalPlan { inputs: self.idle.keys().copied().collect(), width });
         }
         self.gather_surplus(room)
             .or_else(|| self.shed_cursors(deficit_bytes, room))
             .map_or_else(|| self.rewrite_costliest(room), Step::Run)
+    }
+
+    /// Whether other reduces' final merges leave so little that spilling would gain nothing, or would
+    /// copy the caller's own inputs although they need only a small part of the node.
+    fn waits_for_other_readers(&self, needed_bytes: u64, room: &Room) -> bool {
+        let is_worth_waiting = !room.is_oldest
+            && needed_bytes <= room.work_ever / 4
+            && self.idle.values().any(|shape| shape.is_supplied);
+        room.last_unfair < needed_bytes && room.pinnable < self.policy.smallest_merge_bytes()
+            || is_worth_waiting && room.pinnable < needed_bytes
     }
 
     /// How many more inputs are on disk than the final merge can read. Spilling makes room for a cursor
@@ -51,8 +69,8 @@ impl Planner {
             });
             let disk_bytes =
                 disk_bytes + self.running[DISK] as u64 * policy.cursor_bytes(&policy.run_shape);
-            let room_bytes = (room.work + self.working_bytes)
-                .saturating_sub(policy.merge_bytes() + slabs_bytes + memory_bytes);
+            let room_bytes =
+                room.last.saturating_sub(policy.merge_bytes() + slabs_bytes + memory_bytes);
             fan_in = fan_in.min((room_bytes / disk_bytes.div_ceil(runs as u64)).max(2) as usize);
         }
         runs.saturating_sub(fan_in)

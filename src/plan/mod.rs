@@ -1,7 +1,8 @@
 //! Decides the next spill or merge from sizes and the budget. Performs no I/O.
 //!
 //! Call [`Planner::poll_step`] after every change. If it names work, charge its memory, call
-//! [`Planner::handle_start`], and later [`Planner::handle_finish`].
+//! [`Planner::handle_start`], and later [`Planner::handle_finish`]. If the memory is not free yet, want it
+//! and ask again at the next change.
 //!
 //! Invariant: while a fetch is short of memory and a segment is resident, something is being
 //! spilled. After the last map, every step lowers the resident bytes, the number of segments, or
@@ -44,6 +45,8 @@ pub(crate) struct Planner {
     stored_bytes: u64,
     raw_bytes: u64,
     has_spilled: bool,
+    /// Whether the caller has asked for the result. Until then, all that is resident can be spilled.
+    is_read: bool,
     /// The idle segments that hold a connection, and whether a server needs those back.
     connected: BTreeSet<SegmentId>,
     is_server_full: bool,
@@ -72,6 +75,7 @@ impl Planner {
             stored_bytes: 0,
             raw_bytes: 0,
             has_spilled: false,
+            is_read: false,
             connected: BTreeSet::new(),
             is_server_full: false,
             working_bytes: 0,
@@ -88,6 +92,19 @@ impl Planner {
     pub fn handle_count(&mut self, maps: u32) {
         self.maps_left = maps - (self.policy.maps - self.maps_left);
         (self.policy.maps, self.is_counted) = (maps, true);
+    }
+
+    pub fn handle_read(&mut self) {
+        self.is_read = true;
+    }
+
+    pub fn is_read(&self) -> bool {
+        self.is_read
+    }
+
+    /// Whether no segment is resident, or on its way out of memory.
+    pub fn has_nothing_to_spill(&self) -> bool {
+        self.running[MEMORY] == 0 && self.resident().next().is_none()
     }
 
     pub fn has_every_map(&self) -> bool {
@@ -143,7 +160,9 @@ impl Planner {
 
     /// Whether memory that is freed elsewhere could change the next step.
     pub fn is_short_of_memory(&self, room: &Room) -> bool {
-        self.maps_left == 0 || self.shortfall(room) > 0 || self.must_stage().is_some()
+        self.maps_left == 0 && self.is_read
+            || self.shortfall(room) > 0
+            || self.must_stage().is_some()
     }
 
     pub fn poll_step(&self, room: &Room) -> Step {
@@ -156,11 +175,14 @@ impl Planner {
                 Step::Wait
             };
         }
-        if self.maps_left == 0 {
-            self.after_last_map(room)
-        } else {
-            self.while_fetching(room).map_or(Step::Wait, Step::Run)
+        if self.maps_left > 0 || !self.is_read {
+            return self.while_fetching(room).map_or(Step::Wait, Step::Run);
         }
+        // Debts are paid with memory that is free. Any other step is worth waiting for what is due.
+        if self.shortfall(room) > 0 && self.resident().next().is_some() {
+            return self.pay_debt(room).map_or(Step::Wait, Step::Run);
+        }
+        self.after_last_map(&Room { work: room.work_due, ..*room })
     }
 
     fn must_stage(&self) -> Option<SegmentId> {

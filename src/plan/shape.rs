@@ -41,6 +41,8 @@ pub(crate) struct Shape {
     pub socket_bytes: u64,
     /// Whether it would take less memory to read as a run.
     pub is_costly: bool,
+    /// Whether the caller's code makes it as it is read.
+    pub is_supplied: bool,
     /// What a merge needs to load one block of it at a time.
     pub own: Weight,
     /// What each further block holds on to, and how many bytes of records that has.

@@ -19,10 +19,7 @@ impl Planner {
     pub(super) fn shortfall(&self, room: &Room) -> u64 {
         let ahead =
             if self.has_spilled { self.expected_bytes().min(room.data_capacity / 4) } else { 0 };
-        room.short
-            .max(room.owed)
-            .max(ahead.saturating_sub(room.data))
-            .saturating_sub(self.freeing_bytes)
+        room.owed.max(ahead.saturating_sub(room.data)).saturating_sub(self.freeing_bytes)
     }
 
     /// Starts to free `needed_bytes` or more.

@@ -5,7 +5,7 @@ use futures_lite::future::block_on;
 
 use super::*;
 use crate::kernel::Order;
-use crate::memory::{Account, Budget, Charge, Limits};
+use crate::memory::{Account, Budget, Charge, Limits, Use};
 use crate::merge::Rules;
 
 const MIB: u64 = 1 << 20;
@@ -26,8 +26,10 @@ impl Rig {
     fn new(memory_bytes: u64, maps: u32, merge_factor: usize) -> Self {
         let limits = Limits::new(memory_bytes, 1, 2, None, Limits::KEY_BYTES_DEFAULT).unwrap();
         let rules = Rules::new(&Order::raw(), limits);
+        let mut planner = Planner::new(rules.policy(maps, merge_factor));
+        planner.handle_read();
         Self {
-            planner: Planner::new(rules.policy(maps, merge_factor)),
+            planner,
             account: block_on(Budget::new(limits, || ()).unwrap().admit()).unwrap(),
             rules,
             segments: HashMap::new(),
@@ -62,7 +64,7 @@ impl Rig {
                 self.add(self.segment(bytes, resident_bytes));
                 break;
             }
-            room.short = bytes - room.data;
+            room.owed = bytes - room.data;
             match self.planner.poll_step(&room) {
                 Step::Run(plan) => self.run(&plan),
                 step => panic!(
@@ -81,7 +83,11 @@ impl Rig {
 
     fn run(&mut self, plan: &Plan) {
         assert!(self.plans.len() < 100_000, "the plans do not end");
-        drop(self.account.try_work(plan.total.pages, plan.total.heap_bytes).expect("a plan fits"));
+        drop(
+            self.account
+                .try_charge(Use::Pass, plan.total.pages, plan.total.heap_bytes)
+                .expect("a plan fits"),
+        );
         self.planner.handle_start(plan);
         let inputs: Vec<_> =
             plan.inputs.iter().map(|id| self.segments.remove(id).unwrap().0).collect();
@@ -108,7 +114,9 @@ impl Rig {
             step => panic!("every map is in, nothing is running, and the plan is {step:?}"),
         };
         assert!(
-            self.account.try_work(plan.width.total.pages, plan.width.total.heap_bytes).is_some()
+            self.account
+                .try_start_reading(plan.width.total.pages, plan.width.total.heap_bytes)
+                .is_ok()
         );
         let inputs = plan.inputs.clone();
         assert_eq!(inputs.len(), self.segments.len());

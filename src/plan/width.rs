@@ -62,6 +62,7 @@ pub(super) struct Demand {
     /// Each input's length in blocks, and what one of those holds on to.
     blocks: Vec<(f32, Weight)>,
     is_any_costly: bool,
+    pub is_any_supplied: bool,
     /// What each slab's worker needs besides its chunks.
     worker_bytes: u64,
 }
@@ -82,6 +83,7 @@ impl Policy {
             demand.second += shape.block;
             demand.blocks.push((shape.raw_bytes as f32 / shape.block_bytes as f32, shape.block));
             demand.is_any_costly |= shape.is_costly;
+            demand.is_any_supplied |= shape.is_supplied;
         }
         demand
     }
@@ -97,7 +99,13 @@ impl Policy {
         if raw_bytes <= 2 * page_bytes && readers == 0 && !demand.is_any_costly {
             let chunk_bytes =
                 (4 * raw_bytes).next_power_of_two().clamp(page_bytes.min(4096), page_bytes);
-            return Width { is_inline: true, chunk_bytes, ..narrowest };
+            // Its three chunks are smaller than pages, and its three keys than its inputs.
+            let saved_bytes = 3
+                * (page_bytes - chunk_bytes
+                    + (self.merge_heap_bytes / 2).saturating_sub(raw_bytes));
+            let total =
+                Weight { heap_bytes: narrowest.total.heap_bytes - saved_bytes, ..narrowest.total };
+            return Width { is_inline: true, chunk_bytes, total, ..narrowest };
         }
 
         let cost =

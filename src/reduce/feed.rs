@@ -9,7 +9,8 @@ use bytes::Bytes;
 use event_listener::EventListener;
 use futures_lite::FutureExt;
 
-use crate::memory::{Account, Charge, release};
+use crate::error::{Error, Result};
+use crate::memory::{Account, Charge, Use, Want, release};
 use crate::merge::{Batch, LongRecord, Opened, Part, Pipeline, Worker};
 
 /// The allocator may keep a long record up to this size for the next one, which spares its page faults.
@@ -28,6 +29,7 @@ impl FinalMerge {
             long_record: None,
             whole: None,
             waiting_for_memory: None,
+            want: None,
             pipeline: opened.start(worker),
             account,
         }
@@ -47,6 +49,7 @@ pub(super) struct Feed<W: Worker> {
     /// What has been put together of it.
     whole: Option<Whole>,
     waiting_for_memory: Option<EventListener>,
+    want: Option<Want>,
     pub pipeline: Pipeline<W>,
     account: Account,
 }
@@ -81,21 +84,30 @@ impl<W: Worker> Feed<W> {
                 None => return Poll::Ready(Ok(None)),
             }
         }
-        self.poll_long_record(cx).map(|batch| Ok(Some(Output::Records(batch))))
+        self.poll_long_record(cx).map(|batch| Ok(Some(Output::Records(batch?))))
     }
 
-    fn poll_long_record(&mut self, cx: &mut Context<'_>) -> Poll<Batch> {
+    fn poll_long_record(&mut self, cx: &mut Context<'_>) -> Poll<Result<Batch>> {
         let record = self.long_record.as_mut().expect("one has come");
         while self.whole.is_none() {
-            let released = self.waiting_for_memory.get_or_insert_with(|| self.account.released());
+            let changed = self.waiting_for_memory.get_or_insert_with(|| self.account.changed());
             // The merge has paid for the start of the record.
-            match self.account.try_record(record.value_bytes_left as u64) {
+            let (left_bytes, limit_bytes) =
+                (record.value_bytes_left as u64, self.account.record_bytes_max());
+            if left_bytes > limit_bytes {
+                let (map, size_bytes) = (record.map(), record.head.len() as u64 + left_bytes);
+                return Poll::Ready(Err(Error::RecordTooLarge { map, size_bytes, limit_bytes }));
+            }
+            match self.account.try_charge(Use::Record, 0, left_bytes) {
                 Some(charge) => {
                     let mut bytes = Vec::with_capacity(record.head.len() + record.value_bytes_left);
                     bytes.extend(std::mem::take(&mut record.head));
-                    self.whole = Some(Whole { bytes, _charge: charge });
+                    (self.whole, self.want) = (Some(Whole { bytes, _charge: charge }), None);
                 }
-                None => ready!(released.poll(cx)),
+                None => {
+                    self.account.want(&mut self.want, Use::Record, left_bytes);
+                    ready!(changed.poll(cx));
+                }
             }
             self.waiting_for_memory = None;
         }
@@ -104,6 +116,6 @@ impl<W: Worker> Feed<W> {
         }
         let (record, whole) =
             self.long_record.take().zip(self.whole.take()).expect("both are there");
-        Poll::Ready(record.finish(Bytes::from_owner(whole)))
+        Poll::Ready(Ok(record.finish(Bytes::from_owner(whole))))
     }
 }

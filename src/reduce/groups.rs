@@ -3,19 +3,21 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker, ready};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use async_lock::OnceCell;
 use event_listener::EventListener;
 use futures_channel::oneshot;
 use futures_lite::FutureExt;
 use futures_lite::future::{block_on, yield_now};
 
+use super::control::Control;
 use super::feed::{Feed, FinalMerge, Next, Output};
 use crate::error::{Error, Result};
 use crate::merge::{Batch, Chunks, Collect, Record, Records, Worker};
-use crate::report::{Meter, Metrics, Phase, Progress, StageName, Tally, Wait};
-use crate::task::Signal;
+use crate::report::{Meter, Metrics, Phase, StageName, Tally, Wait};
+use crate::task::{ReaderTasks, Signal, block_for};
 
 /// An async caller's task gives way this often, even if records are always ready.
 const RECORDS_PER_TURN: u64 = 8192;
@@ -23,8 +25,9 @@ const RECORDS_PER_TURN: u64 = 8192;
 /// A reduce's result: every record of every map, in key order. Equal keys come in map order, and
 /// then in the order in which their map had them.
 ///
-/// Read it by [groups](Self::next_group), by [records](Self::next_record) or
-/// [all at once](Self::try_for_each). The first call waits for the last map.
+/// Read it by [groups](Self::next_group), by [records](Self::next_record),
+/// [all at once](Self::try_for_each) or [on all cores](Self::fold_ranges). The first call waits for the
+/// last map, and starts the final merge.
 /// Values stream, so a group can be of any size. Dropping this cancels the reduce.
 ///
 /// An error is never a short result: the end is `Ok(None)` only if every record has been given.
@@ -42,6 +45,8 @@ pub struct Groups {
     records_this_turn: u64,
     stopped: Option<EventListener>,
     control: Control,
+    is_read: Arc<OnceCell<()>>,
+    pub(crate) tasks: Arc<ReaderTasks>,
     clock: Clock,
 }
 
@@ -63,6 +68,7 @@ pub(crate) enum Item<'a, Chunk> {
 impl Groups {
     pub(crate) fn new(
         merge: oneshot::Receiver<FinalMerge>,
+        is_read: Arc<OnceCell<()>>,
         signal: Arc<Signal>,
         tally: Arc<Tally>,
         metrics: &Arc<Metrics>,
@@ -78,6 +84,8 @@ impl Groups {
             records_this_turn: 0,
             stopped: None,
             control: Control { signal, tally },
+            is_read,
+            tasks: Arc::default(),
             clock: Clock {
                 iterator: Meter::new(metrics, StageName::Iterator),
                 reducer: Meter::new(metrics, StageName::Reducer),
@@ -144,17 +152,23 @@ impl Groups {
     /// # Errors
     /// As [`next_group`](Self::next_group).
     pub async fn next_record_async(&mut self) -> Result<Option<Record<'_>>> {
-        if self.records_this_turn >= RECORDS_PER_TURN {
-            self.records_this_turn = 0;
-            yield_now().await;
+        Ok(if self.has_record_async().await? { Some(self.take_record()) } else { None })
+    }
+
+    /// As [`next_group`](Self::next_group), for any async runtime. Read the group with
+    /// [`Group::next_record_async`].
+    ///
+    /// # Errors
+    /// The same.
+    pub async fn next_group_async(&mut self) -> Result<Option<Group<'_>>> {
+        self.key_at = None;
+        while self.has_record_async().await? {
+            if self.take_record().starts_group {
+                self.key_at = Some(self.next - 1);
+                return Ok(Some(Group { groups: self, is_first: true }));
+            }
         }
-        if !self.has_more_in_batch() {
-            poll_fn(|cx| self.poll_batch(cx)).await?;
-            // A batch of one long record is as much work as many short ones.
-            self.records_this_turn += RECORDS_PER_TURN / 32;
-        }
-        self.records_this_turn += 1;
-        Ok(self.has_more_in_batch().then(|| self.take_record()))
+        Ok(None)
     }
 
     /// Waits up to `timeout` for the final merge to start, and returns whether it has. After that
@@ -163,27 +177,9 @@ impl Groups {
     /// # Errors
     /// As [`next_group`](Self::next_group).
     pub fn wait_ready(&mut self, timeout: Duration) -> Result<bool> {
-        struct Unpark(std::thread::Thread);
-        impl Wake for Unpark {
-            fn wake(self: Arc<Self>) {
-                self.0.unpark();
-            }
-        }
-        let (waker, start) =
-            (Waker::from(Arc::new(Unpark(std::thread::current()))), Instant::now());
-        loop {
-            if let Poll::Ready(result) = self
-                .poll_guarded(&mut Context::from_waker(&waker), |groups, cx| {
-                    groups.poll_merge(cx).map(Ok::<_, Error>)
-                })
-            {
-                return result.map(|()| true);
-            }
-            let Some(left) = timeout.checked_sub(start.elapsed()) else {
-                return Ok(false);
-            };
-            std::thread::park_timeout(left);
-        }
+        block_for(timeout, poll_fn(|cx| self.poll_ready(cx)))
+            .transpose()
+            .map(|ready| ready.is_some())
     }
 
     /// Has a clone of `worker` reduce each slab on the core that merges it, and gives the results to
@@ -194,25 +190,13 @@ impl Groups {
         mut consume: impl FnMut(Item<'_, W::Chunk>) -> Result<(), W::Error>,
     ) -> Result<(), W::Error> {
         while !self.wait_ready(Duration::MAX)? {}
-        let mut feed = match std::mem::replace(&mut self.merge, State::Failed) {
-            State::Opened(merge) => {
-                let worker = worker(merge.opened.chunks());
-                merge.start(worker)
-            }
-            state => {
-                self.merge = state;
-                return self.try_for_each(|record| consume(Item::Record(record)));
-            }
+        let Some(merge) = self.take_merge() else {
+            return self.try_for_each(|record| consume(Item::Record(record)));
         };
+        let worker = worker(merge.opened.chunks());
+        let mut feed = merge.start(worker);
         loop {
-            // An error of the worker's own is not the engine's, so it passes the guard as a value.
-            let mut next = |groups: &mut Self, cx: &mut Context<'_>| match ready!(
-                groups.poll_feed(&mut feed, cx)
-            ) {
-                Err(_) if groups.control.signal.is_stopped() => Poll::Ready(Err(Error::Cancelled)),
-                output => Poll::Ready(Ok(output)),
-            };
-            match block_on(poll_fn(|cx| self.poll_guarded(cx, &mut next)))?? {
+            match block_on(poll_fn(|cx| self.poll_output(&mut feed, cx)))? {
                 Some(Output::Chunk(chunk)) => consume(Item::Chunk(chunk))?,
                 Some(Output::Records(batch)) => {
                     batch.records().try_for_each(|record| consume(Item::Record(record)))?
@@ -220,6 +204,51 @@ impl Groups {
                 None => return Ok(()),
             }
         }
+    }
+
+    pub(super) fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.poll_guarded(cx, |groups, cx| groups.poll_merge(cx).map(Ok))
+    }
+
+    /// The final merge, if it is ready and no record has been asked of it.
+    pub(super) fn take_merge(&mut self) -> Option<Box<FinalMerge>> {
+        match std::mem::replace(&mut self.merge, State::Failed) {
+            State::Opened(merge) => Some(merge),
+            state => {
+                self.merge = state;
+                None
+            }
+        }
+    }
+
+    /// Polls a merge that has been [taken](Self::take_merge).
+    pub(super) fn poll_output<W: Worker>(
+        &mut self,
+        feed: &mut Feed<W>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Next<W>> {
+        // An error of the worker's own is not the engine's, so it passes the guard as a value.
+        let next =
+            |groups: &mut Self, cx: &mut Context<'_>| match ready!(groups.poll_feed(feed, cx)) {
+                Err(_) if groups.control.signal.is_stopped() => Poll::Ready(Err(Error::Cancelled)),
+                output => Poll::Ready(Ok(output)),
+            };
+        Poll::Ready(ready!(self.poll_guarded(cx, next))?)
+    }
+
+    #[inline]
+    async fn has_record_async(&mut self) -> Result<bool> {
+        if self.records_this_turn >= RECORDS_PER_TURN {
+            self.records_this_turn = 0;
+            yield_now().await;
+        }
+        if !self.has_more_in_batch() {
+            poll_fn(|cx| self.poll_batch(cx)).await?;
+            // A batch of one long record is as much work as many short ones.
+            self.records_this_turn += RECORDS_PER_TURN / 32;
+        }
+        self.records_this_turn += 1;
+        Ok(self.has_more_in_batch())
     }
 
     #[inline(always)]
@@ -305,6 +334,7 @@ impl Groups {
 
     fn poll_merge(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if let State::Pending(pending) = &mut self.merge {
+            _ = self.is_read.set_blocking(());
             // If it never comes, the reduce has been stopped, and that will wake us.
             let Ok(merge) = ready!(pending.poll(cx)) else {
                 return Poll::Pending;
@@ -321,6 +351,7 @@ impl Groups {
         step: impl FnOnce(&mut Self, &mut Context<'_>) -> Poll<Result<T>>,
     ) -> Poll<Result<T>> {
         if !self.control.signal.is_stopped() || matches!(self.merge, State::Ended) {
+            self.tasks.run(cx);
             // The caller's comparator may unwind through here, and leave a cut half done.
             let signal = Arc::clone(&self.control.signal);
             match signal.stop_on_unwind(|| step(self, cx)) {
@@ -380,36 +411,17 @@ impl Group<'_> {
             groups.repeats > 0 || groups.has_record()? && !groups.record(groups.next).starts_group;
         Ok(is_ours.then(|| groups.take_record()))
     }
-}
 
-/// Cancels a reduce, or watches it, from any thread. Dropping it does nothing.
-#[derive(Clone)]
-pub struct Control {
-    signal: Arc<Signal>,
-    tally: Arc<Tally>,
-}
-
-impl Control {
-    /// Stops the reduce's work and frees what that holds. Its [`Groups`] give [`Error::Cancelled`]
-    /// within a batch of records, and then free the rest.
-    pub fn cancel(&self) {
-        self.signal.stop(Error::Cancelled);
-    }
-
-    /// Whether the reduce has been ended by a cancel, or by dropping its [`Groups`] or its node.
-    pub fn is_cancelled(&self) -> bool {
-        self.signal.is_stopped() && matches!(self.signal.echo(), Error::Cancelled)
-    }
-
-    /// The reduce's counters now.
-    pub fn progress(&self) -> Progress {
-        self.tally.get()
-    }
-}
-
-impl fmt::Debug for Control {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Control").field(&self.progress()).finish()
+    /// As [`next_record`](Self::next_record), for any async runtime.
+    ///
+    /// # Errors
+    /// The same.
+    pub async fn next_record_async(&mut self) -> Result<Option<Record<'_>>> {
+        if self.is_first || self.groups.has_record_async().await? {
+            self.next_record()
+        } else {
+            Ok(None)
+        }
     }
 }
 

@@ -9,12 +9,12 @@ use super::Merges;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
-    /// Waiting for a slot on the node.
+    /// Waiting for its turn on the node.
     #[default]
     Queued,
     /// Taking in map outputs.
     Fetching,
-    /// Every map is in, and they are being merged down to what one merge can read.
+    /// Every map is in. Once the result is asked for, they are merged down to what one merge can read.
     Merging,
     /// The final merge is feeding the reducer.
     Reducing,

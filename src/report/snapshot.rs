@@ -39,9 +39,9 @@ pub struct Settings {
     pub max_key_bytes: u64,
     /// The largest record.
     pub max_record_bytes: u64,
-    /// How many reduces run at once.
+    /// How many reduces may run at once. Without a limit, `usize::MAX`.
     pub concurrent_reduces: usize,
-    /// How many connections one reduce stages map outputs through, and how many writers it can have open.
+    /// How many connections one reduce stages map outputs through.
     pub connections: usize,
     /// The threads of each merging stage.
     pub threads: usize,
@@ -99,9 +99,9 @@ pub struct MemoryUse {
     pub pages_in_use: u64,
     /// Pages that nobody holds.
     pub pages_free: u64,
-    /// Reduces that have a slot.
+    /// Reduces that have been admitted and have not ended.
     pub reduces_running: usize,
-    /// Reduces that wait for one.
+    /// Reduces that wait for their turn.
     pub reduces_queued: usize,
 }
 

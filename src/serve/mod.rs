@@ -40,6 +40,7 @@ use crate::format::shuffle::HmacAlgorithm;
 use catalog::Catalog;
 pub use catalog::MapFiles;
 use meter::Meter;
+#[doc(hidden)]
 pub use meter::Stats;
 use pacer::Pacer;
 #[doc(hidden)] // For fuzzing.
@@ -106,6 +107,7 @@ impl Server {
     }
 
     /// What the server has done since it started.
+    #[doc(hidden)]
     pub fn stats(&self) -> Stats {
         self.meter.read()
     }

@@ -6,18 +6,19 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use async_channel::Sender;
-use futures_channel::oneshot;
 use futures_lite::FutureExt;
 use futures_lite::future::poll_once;
 
 use super::data::{KeyType, LONE_FIELD, Row, weight};
 use super::network::{PARTITION, SECRET};
+use super::parking::Parking;
 use super::scenario::{Combiner, Flaw, Habit, Reduce, ReduceSpec, Way};
 use super::sources::Announcer;
 use super::world::Actor;
 use super::{Run, pushers};
 use crate::error::{Error, Result};
 use crate::merge::Record;
+use crate::node::IfFull;
 use crate::{Control, Groups, Job, OnePass, Shuffle};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
@@ -25,8 +26,9 @@ const READ_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Caller {
     pub reduce: Rc<Reduce>,
     pub control: RefCell<Option<Control>>,
-    /// While the caller is not reading. Dropping it makes the caller go on.
-    pub parked: RefCell<Option<oneshot::Sender<()>>>,
+    pub parking: Rc<Parking>,
+    /// When the reduce was started, if it has been.
+    pub started_at: Cell<Option<Duration>>,
     pub has_ended: Cell<bool>,
 }
 
@@ -35,13 +37,18 @@ impl Caller {
         Rc::new(Self {
             reduce: Rc::new(reduce),
             control: RefCell::default(),
-            parked: RefCell::default(),
+            parking: Rc::default(),
+            started_at: Cell::default(),
             has_ended: Cell::default(),
         })
     }
 
     pub async fn run(self: Rc<Self>, run: Rc<Run>, number: usize) {
         run.world.sleep(self.reduce.spec.starts_at).await;
+        if run.world.one_in(4) {
+            run.budget.room().await;
+        }
+        self.started_at.set(Some(run.world.now()));
         let (report, failures) = async_channel::unbounded();
         let interrupt = async {
             match self.reduce.spec.habit {
@@ -86,12 +93,22 @@ impl Caller {
     ) -> Option<Groups> {
         let spec = &self.reduce.spec;
         let (maps, is_counted) = (spec.routes.len() as u32, spec.way == Way::Counted);
-        let started =
-            run.engine.borrow().as_ref()?.reduce(&job(spec, report), is_counted.then_some(maps));
+        let started = run.engine.borrow().as_ref()?.reduce(
+            &job(spec, report),
+            is_counted.then_some(maps),
+            IfFull::Wait,
+        );
         let (inputs, groups) = started.unwrap();
         self.control.replace(Some(groups.control()));
 
-        let mut announcer = Announcer::new(&run.world, &run.cluster, &self.reduce, number);
+        let mut announcer = Announcer::new(
+            &run.world,
+            &run.cluster,
+            &self.reduce,
+            number,
+            Rc::clone(&self.parking),
+        );
+        let inputs = Rc::new(inputs);
         let keeps_inputs =
             run.world.one_in(2) && !matches!(spec.flaw, Some((_, Flaw::NeverAnnounced)));
         let shared = Rc::clone(run);
@@ -106,8 +123,11 @@ impl Caller {
 
     async fn sort(&self, run: &Rc<Run>, report: Sender<u32>) -> Option<Result<Groups>> {
         let spec = &self.reduce.spec;
-        let sorter =
-            run.engine.borrow().as_ref()?.sort(&job(spec, report), spec.way == Way::Partitioned);
+        let sorter = run.engine.borrow().as_ref()?.sort(
+            &job(spec, report),
+            spec.way == Way::Partitioned,
+            IfFull::Wait,
+        );
         let sorter = sorter.unwrap();
         self.control.replace(Some(sorter.control()));
         Some(pushers::push_all(sorter, &run.world, &self.reduce).await)
@@ -126,9 +146,7 @@ impl Caller {
         let slow_one_in = [10, 1000][world.pick(..2)];
         for count in 0.. {
             if self.reduce.spec.habit == Habit::ParksAfter(count) {
-                let (parked, released) = oneshot::channel();
-                self.parked.replace(Some(parked));
-                let _ = released.await;
+                self.parking.park().await;
             }
             if world.one_in(slow_one_in) {
                 world.sleep_up_to(100).await;

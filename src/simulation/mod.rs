@@ -11,9 +11,11 @@ mod census;
 mod data;
 mod disk;
 mod network;
+mod parking;
 mod pushers;
 mod scenario;
 mod sources;
+mod suppliers;
 mod world;
 
 use std::any::Any;
@@ -25,13 +27,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures_lite::future::{block_on, poll_once};
 
 use self::caller::Caller;
 use self::census::Census;
 use self::data::KeyType;
 use self::disk::{Defect, Volume};
 use self::network::{Cluster, IDLE_SOCKETS_MAX, Mishap};
-use self::scenario::{Flaw, Habit, NodeSpec, Reduce, Route, Way};
+use self::scenario::{Flaw, NodeSpec, Reduce, Route, Way};
 use self::world::{Actor, World};
 use crate::format::Codec;
 use crate::io::{Disk, DiskQueue, Scratch};
@@ -118,6 +121,11 @@ fn events() -> impl Iterator<Item = String> {
         "a reduce is exact",
         "an iterator is dropped",
         "an iterator is left unread",
+        "an open writer is spilled",
+        "a final merge spills",
+        "a short source is staged",
+        "a lowered budget is reached beside an idle reduce",
+        "more reduces run than there are shares",
         "everything fits",
         "Error::Cancelled",
         "Error::CodecTooLarge",
@@ -138,7 +146,9 @@ fn events() -> impl Iterator<Item = String> {
 
 fn scenario(rng: &mut Rng) -> (NodeSpec, Vec<Reduce>) {
     let node = NodeSpec::new(rng);
-    let count = rng.usize(1..=node.limits.slots) + usize::from(rng.u8(..6) == 0);
+    let most =
+        if node.limits.reduces_max == usize::MAX && rng.bool() { 8 } else { node.limits.shares };
+    let count = rng.usize(1..=most) + usize::from(rng.u8(..6) == 0);
     let reduces = (0..count).map(|_| Reduce::new(rng, &node.limits)).collect();
     (node, reduces)
 }
@@ -147,8 +157,9 @@ fn scenario(rng: &mut Rng) -> (NodeSpec, Vec<Reduce>) {
 fn simulate(seed: u64, census: &Census) -> (u64, Duration) {
     let mut rng = Rng::with_seed(seed);
     let (node, reduces) = scenario(&mut rng);
-    let fits =
-        reduces.iter().all(|reduce| reduce.generous_bytes(&node.limits) <= node.share_bytes());
+    let fits = reduces
+        .iter()
+        .all(|reduce| reduce.generous_bytes(&node.limits) <= node.share_bytes(reduces.len()));
     let run = Run::new(node, rng.u64(..), census);
     let callers: Vec<_> = reduces.into_iter().map(Caller::new).collect();
     for (number, caller) in callers.iter().enumerate() {
@@ -162,11 +173,19 @@ fn simulate(seed: u64, census: &Census) -> (u64, Duration) {
         });
     }
 
+    let shared = Rc::clone(&run);
+    run.world.spawn(Actor::Caller, async move {
+        for &(pause, bytes) in &shared.node.budgets {
+            shared.world.sleep(pause).await;
+            shared.budget.set_memory(bytes).unwrap();
+        }
+    });
+
     run.settle();
-    while let Some(parked) = callers.iter().find(|caller| caller.parked.borrow().is_some()) {
+    while let Some(parked) = callers.iter().find(|caller| caller.parking.is_in_use()) {
         census.note("an iterator is left unread");
         run.check_nobody_is_held_up(&callers);
-        parked.parked.take();
+        parked.parking.release();
         run.settle();
     }
     for caller in &callers {
@@ -238,7 +257,7 @@ impl Run {
 
     /// Runs until nothing can move.
     fn settle(&self) {
-        let limits = &self.node.limits;
+        let (limits, mut is_crowded) = (&self.node.limits, false);
         for _ in 0..STEPS_MAX {
             self.collect_work();
             if !self.world.step() {
@@ -249,10 +268,13 @@ impl Run {
                 usage.pages_in_use * limits.page_bytes <= usage.used_bytes,
                 "a page is not charged"
             );
-            assert!(
-                usage.peak_bytes <= limits.memory_bytes && usage.reduces_running <= limits.slots
-            );
-            let sockets_max = limits.slots * limits.openings_max() + self.node.descriptors;
+            assert!(usage.used_bytes <= self.budget.memory_bytes() || !self.has_shrunk());
+            assert!(usage.reduces_running <= limits.reduces_max);
+            if usage.reduces_running > limits.shares && !std::mem::replace(&mut is_crowded, true) {
+                self.world.census.note("more reduces run than there are shares");
+            }
+            let sockets_max =
+                limits.reduces_max.min(9) * limits.openings_max() + self.node.descriptors;
             assert!(self.cluster.open_sockets.get() <= sockets_max + IDLE_SOCKETS_MAX);
         }
         panic!("the run does not end");
@@ -276,27 +298,46 @@ impl Run {
         }
     }
 
-    /// An unread iterator may keep another reduce from only three things, which no floor covers: a
-    /// slot, the state of a large codec, and the reserve for a long record.
+    fn has_shrunk(&self) -> bool {
+        block_on(poll_once(self.budget.shrunk())).is_some()
+    }
+
+    /// An idle caller that has not begun to read holds up nobody, and keeps nothing from a lowered budget.
+    /// One that has begun may keep memory from later reduces. It may keep from the oldest only what no
+    /// floor covers: the state of a large codec, a long record, and a part of a lowered budget.
     fn check_nobody_is_held_up(&self, callers: &[Rc<Caller>]) {
-        let is_parked = |caller: &&Rc<Caller>| caller.parked.borrow().is_some();
-        let may_hold_a_record = callers
-            .iter()
-            .filter(is_parked)
-            .any(|caller| caller.reduce.spec.habit != Habit::ParksAfter(0));
-        for caller in callers.iter().filter(|caller| !caller.has_ended.get() && !is_parked(caller))
-        {
-            let progress = caller.control.borrow().as_ref().unwrap().progress();
-            let is_excused = match progress.phase {
-                Phase::Queued => self.budget.usage().reduces_running == self.node.limits.slots,
-                Phase::Merging => {
-                    let spec = &caller.reduce.spec;
-                    spec.codec == Codec::Zlib || spec.key_type == KeyType::Fields
+        let progress =
+            |caller: &Caller| caller.control.borrow().as_ref().map(|control| control.progress());
+        let running = Vec::from_iter(callers.iter().filter(|caller| !caller.has_ended.get()));
+        let is_read =
+            |caller: &Caller| progress(caller).is_some_and(|now| now.phase >= Phase::Reducing);
+        let is_any_read = running.iter().any(|caller| is_read(caller));
+        let oldest = running.iter().filter_map(|caller| caller.started_at.get()).min();
+        let is_lowered = self.node.lowest_bytes() < self.node.limits.memory_bytes;
+        if is_lowered && !is_any_read && self.node.limits.can_spill {
+            assert!(self.has_shrunk(), "idle reduces keep memory: {:?}", self.budget.usage());
+            self.world.census.note("a lowered budget is reached beside an idle reduce");
+        }
+        let is_at_limit = self.budget.usage().reduces_running == self.node.limits.reduces_max;
+        for caller in running.iter().filter(|caller| !caller.parking.is_in_use()) {
+            let (spec, is_later) = (&caller.reduce.spec, caller.started_at.get() != oldest);
+            let may_lack_memory = is_any_read && (is_later || is_lowered) || is_later && is_lowered;
+            let is_excused = match progress(caller).map_or(Phase::Queued, |now| now.phase) {
+                Phase::Queued => {
+                    is_at_limit || caller.started_at.get().is_none() && may_lack_memory
                 }
-                Phase::Reducing => may_hold_a_record,
-                Phase::Fetching | Phase::Done => false,
+                Phase::Fetching => may_lack_memory,
+                Phase::Merging => {
+                    may_lack_memory
+                        || is_any_read
+                            && (spec.codec == Codec::Zlib || spec.key_type == KeyType::Fields)
+                }
+                Phase::Reducing => {
+                    running.iter().any(|other| other.parking.is_in_use() && is_read(other))
+                }
+                Phase::Done => false,
             };
-            assert!(is_excused, "held up by an unread iterator: {progress:?}");
+            assert!(is_excused, "held up by an idle caller: {:?}", progress(caller));
         }
     }
 
@@ -306,6 +347,7 @@ impl Run {
         assert_eq!((memory.reduces_running, memory.reduces_queued), (0, 0));
         assert_eq!((self.metrics.io_queue_depth.get(), self.cluster.open_sockets.get()), (0, 0));
         assert!(scratch.peak_bytes <= self.node.scratch_limit_bytes.unwrap_or(u64::MAX));
+        assert!(self.has_shrunk());
         self.kept.take();
         assert_eq!(Rc::strong_count(&self.cluster), 1, "a fetcher is left");
     }

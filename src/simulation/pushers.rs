@@ -41,7 +41,7 @@ async fn push(
     while !keys.is_empty() {
         let key = keys.swap_remove(world.pick(..keys.len()));
         let value = values.get_mut(&key).and_then(VecDeque::pop_front).unwrap();
-        writer.push_async(spec.partition_of(key), &reduce.data.keys[key], value).await?;
+        writer.push_to_async(spec.partition_of(key), &reduce.data.keys[key], value).await?;
         if world.one_in(30) {
             world.sleep_up_to(spec.pause_us).await;
         }

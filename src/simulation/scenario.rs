@@ -19,15 +19,17 @@ pub struct NodeSpec {
     pub scratch_limit_bytes: Option<u64>,
     pub descriptors: usize,
     pub dropped_at: Option<Duration>,
+    /// Pauses, each followed by another budget.
+    pub budgets: Vec<(Duration, u64)>,
 }
 
 impl NodeSpec {
     pub fn new(rng: &mut Rng) -> Self {
-        let (slots, threads) = (one_of(rng, &[1, 1, 2, 3]), one_of(rng, &[1, 2, 4, 64]));
+        let (shares, threads) = (one_of(rng, &[1, 1, 2, 2, 3]), one_of(rng, &[1, 2, 4, 64]));
         let (page_bytes, key_bytes_max) =
             (one_of(rng, &[512, 512, 1024, 2048]), one_of(rng, &[128, 128, 700]));
         let limits = |memory_bytes| {
-            Limits::new(memory_bytes, slots, threads, Some(page_bytes), key_bytes_max).ok()
+            Limits::new(memory_bytes, shares, threads, Some(page_bytes), key_bytes_max).ok()
         };
         let least_bytes =
             (1..).map(|pages| pages * page_bytes).find(|&bytes| limits(bytes).is_some()).unwrap();
@@ -39,11 +41,23 @@ impl NodeSpec {
             latency_us: one_of(rng, &[0, 0, 20, 2000]),
             defect: (rng.u8(..8) == 0).then(|| one_of(rng, &Defect::ALL)),
         };
+        let volumes = (0..2).map(volume).collect::<Vec<_>>().split_off(rng.usize(..2));
+        let limits = limits(memory_bytes).expect("more memory is never refused");
+        let limits = match rng.u8(..4) {
+            0 => limits,
+            1 | 2 if shares > 1 => limits.admitting(None),
+            _ => limits.admitting(Some(shares)),
+        };
+        let scratch_limit_bytes =
+            (rng.u8(..20) == 0).then(|| rng.u64(..2) * rng.u64(..memory_bytes));
+        let (changes, lowest_bytes) = (one_of(rng, &[0, 0, 0, 1, 6]), limits.least_memory_bytes());
+        let budget =
+            |_| (moment(rng), lowest_bytes + skewed(rng, 2 * memory_bytes as usize) as u64);
         Self {
-            limits: limits(memory_bytes).expect("more memory is never refused"),
-            volumes: (0..2).map(volume).collect::<Vec<_>>().split_off(rng.usize(..2)),
-            scratch_limit_bytes: (rng.u8(..20) == 0)
-                .then(|| rng.u64(..2) * rng.u64(..memory_bytes)),
+            budgets: (0..changes).map(budget).collect(),
+            limits: Limits { can_spill: scratch_limit_bytes != Some(0), ..limits },
+            volumes,
+            scratch_limit_bytes,
             descriptors: one_of(rng, &[0, 3, 256, 256, 256]),
             dropped_at: (rng.u8(..40) == 0).then(|| moment(rng)),
         }
@@ -60,17 +74,22 @@ impl NodeSpec {
             Error::ScratchLimit { .. } => self.scratch_limit_bytes.is_some(),
             Error::Cancelled => self.dropped_at.is_some(),
             // A codec's state may be a quarter of the memory. Zlib's is 192 KiB with its two blocks.
-            Error::CodecTooLarge { .. } => self.limits.memory_bytes < 4 * (192 << 10),
+            Error::CodecTooLarge { .. } => self.lowest_bytes() < 4 * (192 << 10),
+            Error::RecordTooLarge { size_bytes, .. } => *size_bytes > self.lowest_bytes() / 8,
             _ => false,
         }
     }
 
-    /// What each reduce can have beyond its floors when all slots are taken.
-    pub fn share_bytes(&self) -> u64 {
+    pub fn lowest_bytes(&self) -> u64 {
+        self.budgets.iter().map(|(_, bytes)| *bytes).fold(self.limits.memory_bytes, u64::min)
+    }
+
+    /// What each of so many reduces can have at once, beyond its floors.
+    pub fn share_bytes(&self, reduces: usize) -> u64 {
         let limits = &self.limits;
-        limits.shared_bytes() / limits.slots as u64
-            - limits.work_floor_bytes()
-            - limits.data_floor_bytes()
+        let pool_bytes = limits.pool_bytes(self.lowest_bytes()) as u64 * 15 / 16;
+        (pool_bytes / reduces.min(limits.reduces_max) as u64)
+            .saturating_sub(limits.work_floor_bytes() + limits.data_floor_bytes())
     }
 }
 
@@ -100,10 +119,16 @@ pub enum Route {
     Skipped,
     /// A bad attempt, and then the map is given up.
     BadThenSkipped,
+    Written,
+    ReadFrom,
+    /// Pulled on the node's threads.
+    Supplied,
+    /// Pulled inside the reader's calls.
+    Streamed,
 }
 
 impl Route {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 15] = [
         Self::Buffer,
         Self::File,
         Self::Fetched,
@@ -115,6 +140,10 @@ impl Route {
         Self::Rerun,
         Self::Skipped,
         Self::BadThenSkipped,
+        Self::Written,
+        Self::ReadFrom,
+        Self::Supplied,
+        Self::Streamed,
     ];
 }
 
@@ -126,15 +155,19 @@ pub enum Flaw {
     DamagedBuffer,
     Unsorted,
     KeyTooLarge,
+    AbandonedWriter,
+    FailingSource,
 }
 
 impl Flaw {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 7] = [
         Self::NeverAnnounced,
         Self::OnlyBadAttempt,
         Self::DamagedBuffer,
         Self::Unsorted,
         Self::KeyTooLarge,
+        Self::AbandonedWriter,
+        Self::FailingSource,
     ];
 
     /// The map that `error` names, if it is the error for this flaw.
@@ -143,6 +176,8 @@ impl Flaw {
             (Self::NeverAnnounced, Error::MissingMap { map, .. })
             | (Self::OnlyBadAttempt, Error::Fetch { map, .. })
             | (Self::DamagedBuffer, Error::Damaged { map, .. })
+            | (Self::AbandonedWriter, Error::Abandoned { map } | Error::MissingMap { map, .. })
+            | (Self::FailingSource, Error::Source { map, .. })
             | (Self::Unsorted, Error::Unsorted { map, .. })
             | (Self::KeyTooLarge, Error::KeyTooLarge { map, .. }) => Some(*map),
             _ => None,
@@ -158,6 +193,8 @@ pub enum Habit {
     DropsAt(Duration),
     /// Stops after so many records, until nothing else on the node can move.
     ParksAfter(usize),
+    /// Its writers do that.
+    ParksWriters,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -218,7 +255,7 @@ impl Reduce {
     pub fn new(rng: &mut Rng, limits: &Limits) -> Self {
         let mut spec = ReduceSpec::new(rng, limits);
         let maps = spec.routes.len();
-        let slot_bytes = limits.memory_bytes as usize / limits.slots;
+        let slot_bytes = limits.memory_bytes as usize / limits.shares;
         let total_bytes = match rng.u8(..8) {
             0..4 => skewed(rng, slot_bytes),
             4..7 => rng.usize(..slot_bytes.min(100_000)),
@@ -281,9 +318,15 @@ impl Reduce {
                 + limits.page_bytes / 2
                 + 3000
         };
+        let is_pulled = |route: &&Route| {
+            matches!(route, Route::Supplied | Route::Streamed | Route::Written | Route::ReadFrom)
+        };
+        let buffers_bytes =
+            self.spec.routes.iter().filter(is_pulled).count() as u64 * 4 * limits.page_bytes;
         // A sort's records gain a rank and perhaps a sort key, and its last chunk needs room too.
         (if self.spec.way.is_sort() { 6 } else { 1 })
             * self.segments.iter().map(map_bytes).sum::<u64>()
+            + buffers_bytes
             + 2 * limits.transit_pages * limits.page_bytes
     }
 }
@@ -309,7 +352,16 @@ impl ReduceSpec {
 
         let usual = one_of(
             rng,
-            &[Route::Fetched, Route::Fetched, Route::Fetched, Route::Buffer, Route::File],
+            &[
+                Route::Fetched,
+                Route::Fetched,
+                Route::Fetched,
+                Route::Buffer,
+                Route::File,
+                Route::Written,
+                Route::Supplied,
+                Route::Streamed,
+            ],
         );
         let odd_one_in = one_of(rng, &[u32::MAX, 10, 2]);
         let route = |_| match (rng.u32(..odd_one_in), one_of(rng, &Route::ALL)) {
@@ -319,8 +371,12 @@ impl ReduceSpec {
         let mut routes: Vec<_> = (0..maps).map(route).collect();
         let flaw = (maps > 0 && rng.u8(..10) == 0)
             .then(|| (rng.u32(..maps as u32), one_of(rng, &Flaw::ALL)));
-        if let Some((map, _)) = flaw {
-            routes[map as usize] = usual;
+        if let Some((map, flaw)) = flaw {
+            routes[map as usize] = match flaw {
+                Flaw::AbandonedWriter => Route::Written,
+                Flaw::FailingSource => one_of(rng, &[Route::Supplied, Route::Streamed]),
+                _ => usual,
+            };
         }
 
         let host_count = 1 + skewed(rng, 6);
@@ -374,7 +430,6 @@ impl ReduceSpec {
             one_pass,
             hosts,
             sickness,
-            routes,
             flaw,
             starts_at: rng.u32(..2) * moment(rng),
             pause_us: one_of(rng, &[0, 0, 30, 3000]),
@@ -382,8 +437,10 @@ impl ReduceSpec {
                 0 => Habit::CancelsAt(moment(rng)),
                 1 => Habit::DropsAt(moment(rng)),
                 2 | 3 => Habit::ParksAfter(rng.usize(..2) * skewed(rng, 200)),
+                4..8 if routes.contains(&Route::Written) => Habit::ParksWriters,
                 _ => Habit::Reads,
             },
+            routes,
         }
     }
 }

@@ -10,8 +10,11 @@ use async_channel::Receiver;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::network::{Cluster, Host, PORT};
+use super::parking::Parking;
 use super::scenario::{Flaw, Reduce, Route};
-use super::world::World;
+use super::suppliers;
+use super::world::{Actor, World};
+use crate::fetch::Lengths;
 use crate::format::IndexEntry;
 use crate::node::{Inputs, Source};
 
@@ -26,6 +29,9 @@ enum Call {
     BadAttempt,
     Withdraw,
     Skip,
+    Write,
+    ReadFrom,
+    Supply(Route),
 }
 
 /// Calls in one batch are made together: other tasks run only between batches.
@@ -42,6 +48,10 @@ fn batches(route: Route, flaw: Option<Flaw>) -> &'static [&'static [Call]] {
         (_, Route::Withdrawn) => &[&[Call::Attempt(0)], &[Call::Withdraw], &[Call::Attempt(1)]],
         (_, Route::BadTwin) => &[&[Call::BadAttempt, Call::Attempt(1)]],
         (_, Route::BadTwinOfBuffer) => &[&[Call::BadAttempt, Call::Buffer]],
+        (_, Route::Written) => &[&[Call::Write]],
+        (_, Route::ReadFrom) => &[&[Call::ReadFrom]],
+        (_, Route::Supplied) => &[&[Call::Supply(Route::Supplied)]],
+        (_, Route::Streamed) => &[&[Call::Supply(Route::Streamed)]],
         (_, Route::Skipped) => &[&[Call::Skip]],
         (_, Route::BadThenSkipped) => &[&[Call::BadAttempt, Call::Skip]],
     }
@@ -52,6 +62,7 @@ pub struct Announcer {
     cluster: Rc<Cluster>,
     reduce: Rc<Reduce>,
     number: usize,
+    parking: Rc<Parking>,
     /// Holds the maps that are read from a file, which must outlive the reduce.
     file: Option<File>,
 }
@@ -63,12 +74,14 @@ impl Announcer {
         cluster: &Rc<Cluster>,
         reduce: &Rc<Reduce>,
         number: usize,
+        parking: Rc<Parking>,
     ) -> Self {
         let this = Self {
             world: Rc::clone(world),
             cluster: Rc::clone(cluster),
             reduce: Rc::clone(reduce),
             number,
+            parking,
             file: None,
         };
         let sick = Host { sickness: reduce.spec.sickness, ..Host::default() };
@@ -84,7 +97,7 @@ impl Announcer {
     }
 
     /// Makes every map's calls in their order, and the maps' in any.
-    pub async fn announce(&mut self, inputs: &Inputs) {
+    pub async fn announce(&mut self, inputs: &Rc<Inputs>) {
         let reduce = Rc::clone(&self.reduce);
         let spec = &reduce.spec;
         let script = |(map, &route)| {
@@ -104,7 +117,7 @@ impl Announcer {
     }
 
     /// Runs each map that needs it again, once it is among the `failures`. Ends with that queue.
-    pub async fn rerun(&mut self, inputs: &Inputs, failures: &Receiver<u32>) {
+    pub async fn rerun(&mut self, inputs: &Rc<Inputs>, failures: &Receiver<u32>) {
         let routes = (0..).zip(&self.reduce.spec.routes);
         let mut lost: Vec<_> =
             routes.filter(|(_, route)| **route == Route::Rerun).map(|(map, _)| map).collect();
@@ -119,7 +132,7 @@ impl Announcer {
         }
     }
 
-    fn call(&mut self, inputs: &Inputs, map: u32, call: Call) {
+    fn call(&mut self, inputs: &Rc<Inputs>, map: u32, call: Call) {
         let (spec, segment) = (&self.reduce.spec, self.reduce.segments[map as usize].clone());
         let sound_host = || self.host_name(self.world.pick(..spec.hosts.len()));
         let serve = |host, attempt| {
@@ -130,6 +143,27 @@ impl Announcer {
         let source = match call {
             Call::Withdraw => return inputs.withdraw(&self.attempt_id(map, 0)),
             Call::Skip => return inputs.skip(map).unwrap(),
+            Call::Write => {
+                let (world, reduce, parking) =
+                    (Rc::clone(&self.world), Rc::clone(&self.reduce), Rc::clone(&self.parking));
+                let write = inputs
+                    .writer(map)
+                    .map(|writer| suppliers::write(writer, map, world, reduce, parking));
+                return write
+                    .into_iter()
+                    .for_each(|write| self.world.spawn(Actor::Caller, async { _ = write.await }));
+            }
+            Call::ReadFrom => {
+                let (inputs, raw_bytes) = (Rc::clone(inputs), segment.raw_bytes);
+                let lengths = Lengths { stored_bytes: segment.stored.len() as u64, raw_bytes };
+                return self.world.spawn(Actor::Caller, async move {
+                    // Its own failure would leave the reduce waiting for another copy.
+                    if inputs.read_from_async(map, &segment.stored[..], lengths).await.is_err() {
+                        inputs.add(map, Source::bytes(segment.stored, raw_bytes)).unwrap();
+                    }
+                });
+            }
+            Call::Supply(route) => suppliers::source(route, map, &self.world, &self.reduce),
             Call::Attempt(attempt) => serve(sound_host(), attempt),
             Call::BadAttempt if spec.sickness.is_some() => {
                 serve(self.host_name(spec.hosts.len()), 0)

@@ -4,7 +4,6 @@
 //! Invariant: any writer can seal any other's chunk, so an idle writer holds up nobody. A writer waits
 //! for the planner to spill only while all chunks together leave it room to succeed.
 
-use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -107,12 +106,20 @@ impl Staging {
     ) -> Arc<Self> {
         let (state, claims) = Default::default();
         let staging = Arc::new(Self { feed, rules, count, tally, stage, state, claims });
-        // A sort that has stopped gives its memory back, even if its writers live on.
-        let stopped = Arc::clone(&staging);
+        // A sort gives its chunks up when it owes memory or has stopped, even if its writers are idle.
+        let watched = Arc::clone(&staging);
         staging.stage.spawn(async move {
-            stopped.feed.guard(pending::<Result<()>>()).await;
-            stopped.slots().iter().for_each(|slot| slot.open.lock().chunk = None);
-            stopped.state.lock().idle.clear();
+            let reclaim = async {
+                while watched.feed.reclaims.recv().await.is_ok() {
+                    if watched.state.lock().sorting == 0 {
+                        watched.free_some()?;
+                    }
+                }
+                Ok(())
+            };
+            watched.feed.guard(reclaim).await;
+            watched.slots().iter().for_each(|slot| slot.open.lock().chunk = None);
+            watched.state.lock().idle.clear();
         });
         staging
     }
@@ -379,7 +386,7 @@ async fn finish_run(mut spool: Spool, intake: &Intake) -> Result<Segment> {
     spool.write(&RUN_END).await?;
     let pieces = spool.finish_packed(&intake.packer).await?;
     let raw_bytes = pieces.iter().map(Piece::len).sum();
-    Ok(Segment { layout: Layout::Run { is_compressed: false }, pieces, raw_bytes })
+    Ok(Segment::new(Layout::Run { is_compressed: false }, pieces, raw_bytes))
 }
 
 fn too_many_chunks() -> Error {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use futures_lite::future::block_on;
+use futures_lite::future::{block_on, yield_now};
 
 use super::chunk::wrong_type;
 use super::staging::{Slot, Staging};
@@ -73,14 +73,37 @@ impl SortWriter {
     /// The same.
     #[inline]
     pub fn push_to(&mut self, partition: u32, key: &[u8], value: &[u8]) -> Result<()> {
-        let is_plain =
-            self.keying == Keying::Own && partition == 0 && key.len() <= self.key_bytes_max;
-        if is_plain && self.has_room(HEADER_BYTES_MAX + key.len() + value.len()) {
-            ifile::encode_header(key.len(), value.len(), &mut self.buffer);
-            self.end_record(key, value);
+        if self.try_push_plain(partition, key, value) {
+            Ok(())
+        } else {
+            self.push_slowly(partition, key, value)
+        }
+    }
+
+    /// As [`Sorter::push_async`](crate::Sorter::push_async).
+    ///
+    /// # Errors
+    /// The same.
+    #[inline]
+    pub async fn push_async(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        self.push_to_async(0, key, value).await
+    }
+
+    /// As [`Sorter::push_to_async`](crate::Sorter::push_to_async).
+    ///
+    /// # Errors
+    /// The same.
+    #[inline]
+    pub async fn push_to_async(&mut self, partition: u32, key: &[u8], value: &[u8]) -> Result<()> {
+        if self.try_push_plain(partition, key, value) {
             return Ok(());
         }
-        self.push_slowly(partition, key, value)
+        self.make_head(partition, key, value)?;
+        if self.try_buffer(key, value) {
+            return Ok(());
+        }
+        yield_now().await;
+        self.flush_and_push(key, value).await
     }
 
     /// Hands the last records to the sort.
@@ -91,24 +114,11 @@ impl SortWriter {
         block_on(self.finish_async())
     }
 
-    #[inline(never)]
-    fn push_slowly(&mut self, partition: u32, key: &[u8], value: &[u8]) -> Result<()> {
-        self.make_head(partition, key, value)?;
-        if self.try_buffer(key, value) { Ok(()) } else { block_on(self.flush_and_push(key, value)) }
-    }
-
-    #[cfg(all(test, feature = "net"))]
-    pub(crate) async fn push_async(
-        &mut self,
-        partition: u32,
-        key: &[u8],
-        value: &[u8],
-    ) -> Result<()> {
-        self.make_head(partition, key, value)?;
-        if self.try_buffer(key, value) { Ok(()) } else { self.flush_and_push(key, value).await }
-    }
-
-    pub(crate) async fn finish_async(mut self) -> Result<()> {
+    /// As [`finish`](Self::finish), for any async runtime.
+    ///
+    /// # Errors
+    /// The same.
+    pub async fn finish_async(mut self) -> Result<()> {
         let staging = Arc::clone(&self.staging);
         let finish = async {
             self.flush().await?;
@@ -117,6 +127,24 @@ impl SortWriter {
         guard(&staging, finish).await?;
         self.is_finished = true;
         Ok(())
+    }
+
+    #[inline(always)]
+    fn try_push_plain(&mut self, partition: u32, key: &[u8], value: &[u8]) -> bool {
+        let is_plain =
+            self.keying == Keying::Own && partition == 0 && key.len() <= self.key_bytes_max;
+        let is_pushed = is_plain && self.has_room(HEADER_BYTES_MAX + key.len() + value.len());
+        if is_pushed {
+            ifile::encode_header(key.len(), value.len(), &mut self.buffer);
+            self.end_record(key, value);
+        }
+        is_pushed
+    }
+
+    #[inline(never)]
+    fn push_slowly(&mut self, partition: u32, key: &[u8], value: &[u8]) -> Result<()> {
+        self.make_head(partition, key, value)?;
+        if self.try_buffer(key, value) { Ok(()) } else { block_on(self.flush_and_push(key, value)) }
     }
 
     #[inline(always)]

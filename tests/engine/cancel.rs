@@ -40,7 +40,7 @@ fn while_queued_with_a_writer_waiting() {
         let _ahead = SERIES.start(node);
         let (inputs, mut groups) = SERIES.start(node);
         thread::scope(|scope| {
-            scope.spawn(|| assert!(matches!(inputs.writer(0), Err(Error::Cancelled))));
+            scope.spawn(|| assert!(matches!(SERIES.push(&inputs, [0]), Err(Error::Cancelled))));
             cancel_in(Phase::Queued, &mut groups);
         });
     });
@@ -79,7 +79,7 @@ fn while_runs_are_merged_on_disk() {
         let job = Job::new(order).merge_factor(2);
         let (inputs, mut groups) = node.reduce(&job, series.maps).unwrap();
         series.push(&inputs, 0..series.maps).unwrap();
-        eventually(|| reached.load(SeqCst));
+        eventually(|| !groups.wait_ready(Duration::ZERO).unwrap() && reached.load(SeqCst));
         cancel_in(Phase::Merging, &mut groups);
         drop(closed);
     });
@@ -138,21 +138,18 @@ fn by_dropping_the_node_under_its_handles() {
 }
 
 #[test]
-fn while_a_reader_waits_for_a_writer_to_finish() {
+fn while_its_writer_is_idle() {
     on_each_back_end(|node| {
-        let connections = node.snapshot().settings.connections as u32;
-        let (inputs, mut groups) = node.reduce(&Job::new(Order::raw()), connections + 1).unwrap();
-        let _open: Vec<_> = (0..connections).map(|map| inputs.writer(map).unwrap()).collect();
-        thread::scope(|scope| {
-            let read = || {
-                inputs.read_from(
-                    connections,
-                    std::io::empty(),
-                    ringmerge::Lengths { stored_bytes: 6, raw_bytes: 2 },
-                )
-            };
-            scope.spawn(move || assert!(matches!(read(), Err(Error::Cancelled))));
-            cancel_in(Phase::Fetching, &mut groups);
-        });
+        for records in [1, 5000] {
+            let (inputs, groups) = node.reduce(&Job::new(Order::raw()), 1).unwrap();
+            let mut writer = inputs.writer(0).unwrap();
+            (0..records)
+                .map(Series::record)
+                .for_each(|(key, value)| writer.push(&key, &value).unwrap());
+            drop((inputs, groups));
+            Series::TINY.run(node).unwrap();
+            assert_emptied(node);
+            assert!(matches!(writer.finish(), Err(Error::Cancelled)));
+        }
     });
 }

@@ -103,7 +103,11 @@ fn a_tokio_worker_is_never_blocked() {
             // A call that is dropped loses nothing.
             let early = tokio::time::timeout(Duration::from_millis(5), groups.next_record_async());
             assert!(early.await.is_err());
-            tokio::task::spawn_blocking(move || series.push(&inputs, [0]).unwrap());
+            let mut writer = inputs.writer(0).unwrap();
+            for (key, value) in series.numbers(0).map(Series::record) {
+                writer.push_async(&key, &value).await.unwrap();
+            }
+            writer.finish_async().await.unwrap();
             while let Some(record) = groups.next_record_async().await.unwrap() {
                 assert_eq!(record.key, read.fetch_add(1, Relaxed).to_be_bytes());
             }

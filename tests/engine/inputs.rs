@@ -87,6 +87,32 @@ fn a_map_that_never_comes_fails_the_reduce() {
 }
 
 #[test]
+fn a_writer_that_is_dropped_unfinished_is_an_error_for_the_reader_unless_it_is_discarded() {
+    let node = small_node().start().unwrap();
+    let (inputs, mut groups) = Series::TINY.start(&node);
+    inputs.writer(1).unwrap().discard();
+    let [first, second] = [(); 2].map(|()| inputs.writer(2).unwrap());
+    drop(first);
+    assert!(!groups.wait_ready(Duration::from_millis(50)).unwrap());
+    drop(second);
+    assert!(matches!(groups.next_record(), Err(Error::Abandoned { map: 2 })));
+}
+
+#[test]
+fn any_number_of_writers_can_be_open_and_take_turns() {
+    for series in [Series::of(16, 2000), Series::of(1000, 20)] {
+        let node = small_node().start().unwrap();
+        let (inputs, mut groups) = series.start(&node);
+        let mut writers = Vec::from_iter((0..series.maps).map(|map| inputs.writer(map).unwrap()));
+        for (number, (key, value)) in (0..series.records()).map(Series::record).enumerate() {
+            writers[number % series.maps as usize].push(&key, &value).unwrap();
+        }
+        writers.into_iter().for_each(|writer| writer.finish().unwrap());
+        series.check(&mut groups).unwrap();
+    }
+}
+
+#[test]
 fn pushed_records_are_held_to_the_order_and_the_limits() {
     let node = small_node().start().unwrap();
     let reduce = |records: &[(&[u8], &[u8])]| {
@@ -113,10 +139,6 @@ fn wrong_calls_are_refused_and_the_reduce_goes_on() {
 
     let (inputs, mut groups) = Series::TINY.start(&node);
     assert!(matches!(inputs.skip(3), Err(Error::Invalid(_))));
-    let allowed = node.snapshot().settings.connections;
-    let open: Vec<_> = (0..allowed).map(|_| inputs.writer(0).unwrap()).collect();
-    assert!(matches!(inputs.writer(1), Err(Error::Invalid(_))));
-    drop(open);
     Series::TINY.push(&inputs, 0..3).unwrap();
     Series::TINY.check(&mut groups).unwrap();
 }
@@ -128,7 +150,6 @@ fn settings_out_of_range_are_refused() {
         small_node().memory(u64::MAX),
         small_node().threads(0),
         small_node().concurrent_reduces(0),
-        small_node().concurrent_reduces(usize::MAX),
         small_node().max_key_bytes(4 * MIB),
         small_node().page_bytes(5000),
         small_node().cores([100_000]),

@@ -1,5 +1,6 @@
 //! The engine, through its public API alone.
 
+mod budget;
 mod callers;
 mod cancel;
 mod guest;
@@ -12,5 +13,6 @@ mod ring;
 mod series;
 mod sharing;
 mod sorter;
+mod sources;
 mod standalone;
 mod support;

@@ -151,6 +151,29 @@ fn an_idle_node_uses_no_cpu_and_gives_its_pages_and_disk_blocks_back() {
 }
 
 #[test]
+fn memory_goes_back_under_light_traffic_and_at_once_when_the_budget_is_lowered() {
+    alone(|| {
+        let (node, series) =
+            (small_node().memory(512 * MIB).start().unwrap(), Series::of(1, 200_000));
+        series.run(&node).unwrap();
+        assert!(status_bytes("VmHWM") > 200 * MIB);
+        let _idle = Series::TINY.start(&node);
+        eventually(|| {
+            Series::of(2, 300).run(&node).unwrap();
+            status_bytes("VmRSS:") < 40 * MIB
+        });
+
+        let (inputs, mut groups) = series.start(&node);
+        series.push(&inputs, [0]).unwrap();
+        node.set_memory(64 * MIB).unwrap();
+        assert!(
+            node.wait_shrunk(Duration::from_secs(60)) && status_bytes("VmRSS:") < (64 + 32) * MIB
+        );
+        series.check(&mut groups).unwrap();
+    });
+}
+
+#[test]
 fn a_codecs_state_is_not_kept_by_the_threads_that_used_it() {
     alone(|| {
         // Once glibc has freed a block this large, it keeps smaller ones in each thread's arena.

@@ -30,7 +30,7 @@ impl Series {
         (number.to_be_bytes(), [(number % 251) as u8; 1000])
     }
 
-    pub fn numbers(self, map: u32) -> impl Iterator<Item = u64> {
+    pub fn numbers(self, map: u32) -> impl Iterator<Item = u64> + use<> {
         (u64::from(map)..self.records()).step_by(self.maps as usize)
     }
 
@@ -89,12 +89,13 @@ pub fn eventually(mut happened: impl FnMut() -> bool) {
     }
 }
 
-/// Waits until every slot, page and byte of scratch has come back.
+/// Waits until every reduce, page and byte of scratch has come back.
 #[track_caller]
 pub fn assert_emptied(node: &Node) {
     eventually(|| {
         let now = node.snapshot();
-        let slots = now.memory.reduces_running + now.memory.reduces_queued;
-        slots == 0 && now.memory.used_bytes + now.memory.pages_in_use + now.scratch.used_bytes == 0
+        let reduces = now.memory.reduces_running + now.memory.reduces_queued;
+        reduces == 0
+            && now.memory.used_bytes + now.memory.pages_in_use + now.scratch.used_bytes == 0
     });
 }

@@ -1,10 +1,12 @@
 //! One node, many reduces: none starves or stops another.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use futures_lite::future::{block_on, poll_once};
 use ringmerge::report::Phase;
-use ringmerge::{Error, IoMode, Source};
+use ringmerge::{Error, IoMode, Job, Node, Order, Source};
 
 use crate::series::{MIB, Series, assert_emptied, eventually, small_node};
 
@@ -46,34 +48,109 @@ fn a_writer_that_stalls_with_all_the_spare_memory_stops_nobody() {
 }
 
 #[test]
-fn a_lone_reduce_borrows_the_memory_and_gives_a_newcomer_its_share() {
-    // After the reserves for records and the floors, some 73 MiB are left to lend.
-    let node = small_node().memory(150 * MIB).concurrent_reduces(2);
-    let node = node.start().unwrap();
-    let (large, modest) = (Series::of(73, 1000), Series::of(25, 1000));
+fn a_lone_reduce_can_use_most_of_the_budget() {
+    let node = Node::builder().memory(64 * MIB).scratch_limit(0).start().unwrap();
+    Series::of(1, 48 * MIB / 1012).run(&node).unwrap();
+}
 
+#[test]
+fn the_largest_reduce_spills_for_a_newcomer() {
+    let node = small_node().memory(128 * MIB).start().unwrap();
+    let (large, modest) = (Series::of(90, 1000), Series::of(25, 1000));
     let (large_inputs, mut large_groups) = large.start(&node);
-    large.push(&large_inputs, 1..large.maps).unwrap();
-    let alone = node.snapshot();
-    assert!(alone.memory.used_bytes > 64 * MIB);
-    assert_eq!(alone.scratch.written_bytes, 0);
+    large.push(&large_inputs, 0..large.maps).unwrap();
+    assert_eq!(node.snapshot().scratch.written_bytes, 0);
 
-    // What the newcomer is refused at first, the other has to spill.
     let (inputs, mut groups) = modest.start(&node);
-    modest.push(&inputs, 0..15).unwrap();
-    eventually(|| node.snapshot().scratch.written_bytes > 20 * MIB);
-    drop((inputs, groups));
-    eventually(|| node.snapshot().memory.used_bytes < 56 * MIB);
-
-    let inputs;
-    (inputs, groups) = modest.start(&node);
-    modest.push(&inputs, 0..modest.maps).unwrap();
+    for map in 0..modest.maps {
+        modest.push(&inputs, [map]).unwrap();
+        // A newcomer that outruns the other's spill would spill too.
+        eventually(|| node.snapshot().memory.used_bytes < 104 * MIB);
+    }
     modest.check(&mut groups).unwrap();
-    assert_eq!(groups.control().progress().spilled_records, 0);
-
-    large.push(&large_inputs, [0]).unwrap();
     large.check(&mut large_groups).unwrap();
-    assert!(large_groups.control().progress().spilled_records > 0);
+    let spilled =
+        [groups, large_groups].map(|groups| groups.control().progress().spilled_records > 0);
+    assert_eq!(spilled, [false, true]);
+}
+
+#[test]
+fn one_thread_can_fill_many_large_reduces_and_read_the_last_first() {
+    let (node, series) = (small_node().start().unwrap(), Series::of(4, 2000));
+    let filled = |_| {
+        let (inputs, groups) = series.start(&node);
+        series.push(&inputs, 0..series.maps).map(|()| groups).unwrap()
+    };
+    for mut groups in Vec::from_iter((0..12).map(filled)).into_iter().rev() {
+        series.check(&mut groups).unwrap();
+    }
+}
+
+#[test]
+fn thousands_of_slow_readers_of_small_results_hold_up_nobody() {
+    let node = Node::builder().memory(256 * MIB).scratch_limit(0).start().unwrap();
+    let begun = |_| {
+        let (inputs, mut groups) = node.try_reduce(&Job::new(Order::raw()), 1).unwrap();
+        Series::of(1, 2).push(&inputs, [0]).unwrap();
+        groups.next_record().unwrap().unwrap();
+        groups
+    };
+    let _unread = Vec::from_iter((0..2000).map(begun));
+    Series::SPILLING.run(&node).unwrap();
+}
+
+#[test]
+fn thousands_of_small_async_requests_finish() {
+    async fn request(node: Arc<Node>, number: u32) {
+        let (inputs, mut groups) = node.reduce(&Job::new(Order::raw()), 2).unwrap();
+        let inputs = Arc::new(inputs);
+        for map in 0..2 {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+            let mut writer = inputs.writer(map).unwrap();
+            if number.is_multiple_of(2) {
+                writer.push_async(b"key", b"value").await.unwrap();
+                writer.finish_async().await.unwrap();
+            } else {
+                let write = move || writer.push(b"key", b"value").and_then(|()| writer.finish());
+                tokio::task::spawn_blocking(write).await.unwrap().unwrap();
+            }
+        }
+        for is_due in [true, true, false] {
+            assert_eq!(groups.next_record_async().await.unwrap().is_some(), is_due);
+        }
+    }
+    for memory_mib in [16, 1024] {
+        let node =
+            Arc::new(Node::builder().memory(memory_mib * MIB).scratch_limit(0).start().unwrap());
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let all: tokio::task::JoinSet<_> =
+                (0..4000).map(|number| request(Arc::clone(&node), number)).collect();
+            all.join_all().await
+        });
+    }
+}
+
+#[test]
+fn a_full_node_says_so_and_tells_when_it_has_room() {
+    let job = Job::new(Order::raw());
+    for node in [small_node(), small_node().concurrent_reduces(3)].map(|node| node.start().unwrap())
+    {
+        let mut begun = Vec::new();
+        let error = loop {
+            match node.try_merge(&job, [Source::records((0..2).map(Series::record))]) {
+                Ok(mut groups) => {
+                    groups.next_record().map(drop).map(|()| begun.push(groups)).unwrap()
+                }
+                Err(error) => break error,
+            }
+        };
+        assert!(matches!((error, node.try_sort(&job)), (Error::Full, Err(Error::Full))));
+        let mut room = std::pin::pin!(node.room());
+        assert!(block_on(poll_once(&mut room)).is_none());
+        begun.truncate(1);
+        block_on(room);
+        node.try_sort(&job).unwrap();
+    }
 }
 
 #[test]
@@ -94,7 +171,7 @@ fn reduces_are_admitted_in_order_and_a_dropped_one_gives_up_its_turn() {
 }
 
 #[test]
-fn more_reduces_than_slots_all_finish_inside_one_budget() {
+fn many_large_reduces_all_finish_inside_one_budget() {
     let node = small_node().start().unwrap();
     thread::scope(|scope| {
         for maps in 1..=12 {

@@ -102,3 +102,23 @@ fn a_cursor_keeps_its_error_and_the_merge_never_ends_short() {
     assert!(matches!(merge.next_key(), Err(MergeError::Cursor { input: 0, cause: "bad block" })));
     assert!(matches!(merge.next_key(), Err(MergeError::Failed)));
 }
+
+#[test]
+fn boxed_and_lent_cursors_and_plain_iterators_are_merged_and_given_back() {
+    let runs = ["ac", "bd"].map(|keys| Vec::from_iter(keys.bytes().map(|key| (vec![key], vec![]))));
+    let [mut lent, owned] = runs.each_ref().map(|rest| Run { rest, current: None });
+    let cursors: [Box<dyn Cursor<Error = _>>; 2] = [Box::new(&mut lent), Box::new(owned)];
+    let mut merge = Merge::new(Order::raw(), cursors);
+    (0..2).for_each(|input| assert_eq!(merge.next_key().unwrap().unwrap().input, input));
+    assert!(merge.into_cursors().iter().map(Cursor::key).eq([b"c", b"b"]));
+
+    let iters = [vec![Ok("a"), Ok("c"), Ok("e")], vec![Ok("b"), Err(7)]];
+    let mut merge = Merge::of_results(Order::raw(), iters, |item| item.as_bytes());
+    assert!(merge.by_ref().take(2).map(Result::unwrap).eq(["a", "b"]));
+    assert!(
+        matches!(merge.next(), Some(Err(MergeError::Cursor { input: 1, cause: 7 })))
+            && merge.next().is_none()
+    );
+    let (taken, rest) = merge.into_cursors().remove(0).into_parts();
+    assert_eq!((taken, rest.as_slice()), (Some("c"), &[Ok("e")][..]));
+}

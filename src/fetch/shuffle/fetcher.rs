@@ -22,6 +22,7 @@ use crate::error::Result;
 use crate::fetch::one_pass::{HEAD_BYTES, Pass};
 use crate::fetch::{Arrival, Feed, Gate, Intake, Landing, Lengths, OnePass};
 use crate::io::{self, PageRequests};
+use crate::memory::Use;
 use crate::report::{Latency, Meter, Staged, Wait};
 
 /// The queues of a node's fetcher threads.
@@ -142,7 +143,7 @@ impl Fetcher {
         request: &mut Request,
     ) -> Result<Option<Held<N::Socket>>, Stop> {
         let (settings, intake) = (&self.session.settings, self.feed.intake().await);
-        let inbox = self.meter.wait(Wait::Disk, intake.transit.page()).await;
+        let inbox = self.meter.wait(Wait::Disk, intake.transit.page_for(Use::Inbox)).await;
         let mut start = network.now();
 
         let ids: Vec<_> = request.attempts.iter().map(|attempt| &*attempt.id).collect();

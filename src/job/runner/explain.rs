@@ -81,7 +81,13 @@ fn engine_error(plan: &Plan, error: Error) -> Failure {
         Error::ScratchLimit { .. } => (None, "--memory, --scratch-limit"),
         error => return error.into(),
     };
-    let failure = anyhow!("{error} (see {flags})");
+    let failure = match &error {
+        Error::Unsorted { map, previous, key } => anyhow!(
+            "map {map} is not sorted: {previous} comes before {key}; \
+             check that the job's key type and comparator are those that the maps used (see {flags})"
+        ),
+        _ => anyhow!("{error} (see {flags})"),
+    };
     match map.and_then(|number| plan.job.maps.list.iter().find(|map| map.number == number)) {
         Some(map) if !error.to_string().contains(&*map.id) => failure.context(map.id.clone()),
         _ => failure,

@@ -137,7 +137,7 @@ impl Tuning {
         // One reduce is promised to finish in the least budget, whatever its output takes.
         let compressing_bytes = reduces as u64 * self.compressing_bytes(plan, spread);
         let engine_bytes = engine_bytes.saturating_sub(compressing_bytes).max(MEMORY_BYTES_MIN);
-        let builder = self.resources.builder(engine_bytes).concurrent_reduces(reduces);
+        let builder = self.resources.builder(engine_bytes).partitions_at_once(reduces);
         Ok(set(builder, self.max_key_size, NodeBuilder::max_key_bytes).threads(spread.threads))
     }
 }

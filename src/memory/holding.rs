@@ -1,0 +1,117 @@
+//! What memory is held for, and how much one reduce or all of them hold.
+
+use super::Limits;
+
+/// What a charge is for. That decides what it must leave free, and who can make its holder give it back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Use {
+    /// Records at rest, which a spill can free.
+    Data,
+    /// Data within a reduce's first few pages. It may take whatever is free.
+    FirstData,
+    /// Data of a stream that can as well go to scratch.
+    SpareData,
+    /// A page that an input passes through.
+    Transit,
+    /// A spill, or a merge that writes a run. It ends without the caller's help.
+    Pass,
+    /// A final merge, which lasts as long as its reader likes.
+    Pinned,
+    /// The page for a connection's headers. It is held while the connection waits for other pages.
+    Inbox,
+    /// A long record that is put together for the reader.
+    Record,
+}
+
+impl Use {
+    pub(super) const COUNT: usize = Self::Record as usize + 1;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum State {
+    #[default]
+    Filling,
+    /// The final merge is open, and its inputs can still spill what they have not reached.
+    Reading,
+    /// The final merge has nothing more that it could spill.
+    Settled,
+}
+
+/// What one reduce holds, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Holding {
+    pub state: State,
+    pub data: i64,
+    pub transit: i64,
+    pub pass: i64,
+    pub pinned: i64,
+    pub record: i64,
+}
+
+impl Holding {
+    pub fn of(&mut self, kind: Use) -> &mut i64 {
+        match kind {
+            Use::Data | Use::FirstData | Use::SpareData => &mut self.data,
+            Use::Transit => &mut self.transit,
+            Use::Pass => &mut self.pass,
+            Use::Pinned | Use::Inbox => &mut self.pinned,
+            Use::Record => &mut self.record,
+        }
+    }
+
+    pub fn total(&self) -> i64 {
+        self.data + self.transit + self.pass + self.pinned + self.record
+    }
+
+    /// What it may keep for as long as its reader likes.
+    pub fn kept(&self) -> i64 {
+        self.pinned + if self.state == State::Filling { 0 } else { self.data }
+    }
+
+    /// Whether it can be asked to spill. A final merge needs some pages to read a spill back.
+    pub fn can_spill(&self, limits: &Limits) -> bool {
+        match self.state {
+            State::Filling => self.data > 0,
+            State::Reading => self.data > limits.data_floor_bytes() as i64,
+            State::Settled => false,
+        }
+    }
+}
+
+/// The sums over some reduces' holdings.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Totals {
+    /// Without a state.
+    pub held: Holding,
+    pub reading_data: i64,
+    pub settled_data: i64,
+    pub readers: i64,
+    /// The reduces that hold more than a few pages, and what all the others hold.
+    pub large_fillers: i64,
+    pub large_readers: i64,
+    pub small_bytes: i64,
+}
+
+impl Totals {
+    /// Adds a holding if `sign` is 1, and takes it away if that is -1.
+    pub fn count(mut self, sign: i64, holding: &Holding, limits: &Limits) -> Self {
+        let Holding { state, data, transit, pass, pinned, record } = *holding;
+        self.held.data += sign * data;
+        self.held.transit += sign * transit;
+        self.held.pass += sign * pass;
+        self.held.pinned += sign * pinned;
+        self.held.record += sign * record;
+        match state {
+            State::Filling => {}
+            State::Reading => self.reading_data += sign * data,
+            State::Settled => self.settled_data += sign * data,
+        }
+        self.readers += sign * i64::from(state != State::Filling);
+        match data + pinned > 2 * limits.data_floor_bytes() as i64 {
+            true if state == State::Filling => self.large_fillers += sign,
+            true => self.large_readers += sign,
+            false => self.small_bytes += sign * (data + pinned),
+        }
+        self
+    }
+}

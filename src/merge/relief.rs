@@ -1,0 +1,78 @@
+//! Has a running final merge spill the pages that it has not reached, when its reduce owes memory.
+//!
+//! So a slow reader keeps its cursors and little else. An input of only a few pages stays where it is,
+//! since it would need as many to be read back.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use futures_channel::oneshot;
+use futures_lite::FutureExt;
+
+use crate::io::{Keep, Scratch, Spool};
+use crate::memory::{Account, Charge, Limits, PagePool, Use};
+use crate::report::Meter;
+use crate::task::queue::{self, Receiver, Sender};
+
+/// What an input reads its spill back through: a page, one read ahead, and its second block.
+const CURSOR_PAGES: u64 = 3;
+/// An input is asked for up to so many pages at a time, and gives none if it has not twice its cursor.
+pub(super) const STEP_PAGES: u64 = 64;
+pub(super) const STEP_PAGES_MIN: u64 = 2 * CURSOR_PAGES;
+
+/// Asks an input to spill its last resident pages.
+pub(super) struct Request {
+    pub spool: Spool,
+    pub cursor: Charge,
+    /// Told if the input has spilled, and so may again.
+    pub spilled: oneshot::Sender<()>,
+}
+
+/// The inputs that may still have pages to spill.
+#[derive(Default)]
+pub(crate) struct Relief(VecDeque<Sender<Request>>);
+
+impl Relief {
+    pub(super) fn add_input(&mut self) -> Receiver<Request> {
+        let (sender, requests) = queue::bounded(1);
+        self.0.push_back(sender);
+        requests
+    }
+
+    /// Ends when no input has anything left to spill.
+    pub async fn run(mut self, account: Account, scratch: Arc<Scratch>, meter: Meter) {
+        while let Some(input) = self.0.pop_front() {
+            let has_ended = async {
+                input.closed().await;
+                None
+            };
+            let Some(mut cursor) =
+                has_ended.or(async { Some(pages_once_owed(&account).await) }).await
+            else {
+                continue;
+            };
+            let pool = PagePool::new(cursor.split(cursor.pages() - CURSOR_PAGES, 0));
+            let bytes = STEP_PAGES * account.limits().page_bytes;
+            let spool = Spool::new(pool, Arc::clone(&scratch), meter.clone(), Keep::Nothing, bytes);
+            let (spilled, outcome) = oneshot::channel();
+            input.send(Request { spool, cursor, spilled }).await;
+            self.0.extend(outcome.await.ok().map(|()| input));
+        }
+        account.settle();
+    }
+}
+
+/// Waits until the reduce owes memory, and then for the pages to spill through.
+async fn pages_once_owed(account: &Account) -> Charge {
+    loop {
+        let owes = account.owes();
+        if account.room().owed > 0 {
+            break;
+        }
+        owes.await;
+    }
+    match account.try_charge(Use::Pass, 2 * Limits::SPILL_RESERVE_PAGES, 0) {
+        Some(charge) => charge,
+        None => account.charge(Use::Pass, CURSOR_PAGES + 2).await,
+    }
+}

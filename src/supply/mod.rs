@@ -1,0 +1,17 @@
+//! Pulls records from the caller's own code, one buffer at a time.
+//!
+//! ```text
+//!  the caller's future ──push──► OUTLET ──full buffers──► SUPPLY ──► the merge's blocks
+//!                                       ◄──empty ones───
+//! ```
+//!
+//! A buffer holds IFile records. In a buffer of *shared* records, each value is only a reference into
+//! memory that the caller holds already.
+
+mod outlet;
+mod puller;
+mod shared;
+
+pub use outlet::Outlet;
+pub(crate) use puller::{Producer, Supply};
+pub(crate) use shared::SharedValues;

@@ -1,0 +1,161 @@
+//! The merge's end of a supply: it asks for one buffer after another, and learns how the input has ended.
+
+use std::fmt;
+use std::future::pending;
+
+use bytes::Bytes;
+use futures_channel::oneshot;
+use futures_lite::FutureExt;
+use futures_lite::future::Boxed;
+use parking_lot::Mutex;
+
+use super::outlet::{Filled, Outlet, Request};
+use super::shared::SharedValues;
+use crate::error::{BoxError, Error, Result};
+use crate::format::ifile;
+use crate::memory::{Buffer, Charge};
+use crate::task::queue::{self, Receiver, Sender};
+
+type Produce = Box<dyn FnOnce(Outlet) -> Boxed<Result<(), BoxError>> + Send>;
+
+/// The caller's code for one input. The lock only makes it `Sync`.
+pub(crate) struct Producer(Mutex<Produce>);
+
+impl Producer {
+    pub fn new<F>(produce: impl FnOnce(Outlet) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = Result<(), BoxError>> + Send + 'static,
+    {
+        Self(Mutex::new(Box::new(move |outlet| produce(outlet).boxed())))
+    }
+
+    /// The supply of input `map`, and the work that feeds it. Run that anywhere, or
+    /// [in place](Supply::with_work).
+    pub fn start(self, map: u32) -> (Supply, Boxed<Result<()>>) {
+        let ((requests, requested), (fill, filled)) = (queue::bounded(1), queue::bounded(2));
+        let (succeed, success) = oneshot::channel();
+        let work = async move {
+            let produce = self.0.into_inner()(Outlet::new(requested, fill));
+            produce.await.map_err(|cause| Error::Source { map, cause })?;
+            _ = succeed.send(());
+            Ok(())
+        };
+        let (work_in_place, head, state) = (Mutex::new(None), None, State::Flowing);
+        (Supply { map, requests, filled, success, work_in_place, head, state }, work.boxed())
+    }
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Producer")
+    }
+}
+
+/// An input that the caller's code makes as it is needed: IFile records, and the end marker.
+pub(crate) struct Supply {
+    map: u32,
+    requests: Sender<Request>,
+    filled: Receiver<Filled>,
+    success: oneshot::Receiver<()>,
+    work_in_place: Mutex<Option<Boxed<Result<()>>>>,
+    head: Option<Head>,
+    state: State,
+}
+
+#[derive(PartialEq)]
+enum State {
+    Flowing,
+    /// Only the end marker is left to give.
+    Exhausted,
+    Ended,
+}
+
+/// The first bytes, which were pulled before the merge had its memory.
+struct Head {
+    bytes: Vec<u8>,
+    _charge: Charge,
+}
+
+impl AsRef<[u8]> for Head {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Supply {
+    /// Has whoever pulls run `work` too, which spares a hand-off for each buffer.
+    pub fn with_work(self, work: Boxed<Result<()>>) -> Self {
+        Self { work_in_place: Mutex::new(Some(work)), ..self }
+    }
+
+    /// Pulls up to `bytes`, which `charge` pays for. If that is the whole input, returns it, end marker
+    /// included. Otherwise they come first from [`next`](Self::next).
+    pub async fn probe(
+        &mut self,
+        bytes: usize,
+        charge: Charge,
+    ) -> Result<Option<(Vec<u8>, Charge)>> {
+        let Filled { mut bytes, .. } =
+            self.fill(Request { bytes: Vec::with_capacity(bytes), shared_bytes_max: None }).await?;
+        if self.state == State::Exhausted {
+            bytes.extend_from_slice(&ifile::END);
+            return Ok(Some((bytes, charge)));
+        }
+        self.head = Some(Head { bytes, _charge: charge });
+        Ok(None)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state == State::Ended
+    }
+
+    /// The next bytes, which are not empty, and the values that they refer to. Records of up to
+    /// `shared_bytes_max` may be shared.
+    pub async fn next(
+        &mut self,
+        buffer: impl FnOnce() -> Buffer<u8>,
+        shared_bytes_max: Option<usize>,
+    ) -> Result<Option<(Bytes, Option<SharedValues>)>> {
+        if let Some(head) = self.head.take() {
+            return Ok(Some((Bytes::from_owner(head), None)));
+        }
+        if self.state == State::Flowing {
+            let mut buffer = buffer();
+            buffer.clear();
+            let Filled { bytes, values, .. } =
+                self.fill(Request { bytes: std::mem::take(&mut buffer), shared_bytes_max }).await?;
+            if !bytes.is_empty() {
+                *buffer = bytes;
+                return Ok(Some((Bytes::from_owner(buffer), values)));
+            }
+        }
+        let had_ended = std::mem::replace(&mut self.state, State::Ended) == State::Ended;
+        Ok((!had_ended).then(|| (Bytes::from_static(&ifile::END), None)))
+    }
+
+    /// The buffer is empty only at the end.
+    async fn fill(&mut self, request: Request) -> Result<Filled> {
+        let Self { map, requests, filled, success, work_in_place, state, .. } = self;
+        assert!(requests.try_send(request).is_ok(), "one buffer is asked for at a time");
+        let work = work_in_place.get_mut();
+        let failure = async {
+            if let Some(running) = work {
+                running.await?;
+                *work = None;
+            }
+            pending().await
+        };
+        let answer = async {
+            let filled = filled.recv().await;
+            if filled.as_ref().is_none_or(|filled| filled.is_last) {
+                // Work that runs elsewhere stops the reduce with its error.
+                if success.await.is_err() {
+                    pending::<()>().await;
+                }
+                *state = State::Exhausted;
+            }
+            filled.ok_or_else(|| Error::Abandoned { map: *map })
+        };
+        failure.or(answer).await
+    }
+}
