@@ -1,6 +1,6 @@
 //! A node over the caller's own sources, beside a binary heap and grenad's merger.
 //!
-//! Each contender merges the same 256 MB in memory, and reads each value. Figures are medians of five
+//! Each contender merges the same 256 MB in memory, and copies each value out, as a compaction would. Figures are medians of five
 //! interleaved runs. The CPU time is that of all threads.
 
 mod support;
@@ -14,7 +14,6 @@ use std::io::Cursor;
 use std::time::Instant;
 
 use ringmerge::{Bytes, Error, Job, Node, Order, Source};
-use support::Totals;
 
 const KEY_BYTES: usize = 16;
 const TOTAL_BYTES: usize = 256_000_000;
@@ -84,15 +83,24 @@ impl Data {
     }
 }
 
-/// What a contender has read, and when it had its first record.
+/// A contender's output block, its count of records, and when it had the first.
 #[derive(Default)]
-struct Reading(Totals, Option<Instant>);
+struct Reading {
+    block: Vec<u8>,
+    records: u64,
+    first: Option<Instant>,
+}
 
 impl Reading {
     #[inline(always)]
     fn add(&mut self, value: &[u8]) {
-        self.0.add(true, value);
-        self.1.get_or_insert_with(Instant::now);
+        if self.block.len() > 4096 {
+            std::hint::black_box(&self.block);
+            self.block.clear();
+        }
+        self.block.extend_from_slice(value);
+        self.records += 1;
+        self.first.get_or_insert_with(Instant::now);
     }
 }
 
@@ -162,16 +170,16 @@ fn by_record(node: &Node, sources: Vec<Source>) -> Reading {
 
 fn by_range(node: &Node, sources: Vec<Source>) -> Reading {
     let groups = node.merge(&Job::new(Order::raw()), sources).unwrap();
-    let folds = groups.fold_ranges(Totals::default, |totals, record| {
-        totals.add(true, record.value);
+    let folds = groups.fold_ranges(Reading::default, |reading, record| {
+        reading.add(record.value);
         Ok::<_, Error>(())
     });
-    folds.map(Result::unwrap).fold(Reading::default(), |Reading(all, first), more| {
-        Reading(
-            Totals(all.0 + more.0, all.1 + more.1, all.2 + more.2),
-            first.or(Some(Instant::now())),
-        )
-    })
+    let mut all = Reading::default();
+    for reading in folds {
+        all.records += reading.unwrap().records;
+        all.first.get_or_insert_with(Instant::now);
+    }
+    all
 }
 
 fn main() {
@@ -197,8 +205,8 @@ fn main() {
         );
         let time = |merge: &dyn Fn(&Data) -> Reading| {
             let (start, cpu_before_s) = (Instant::now(), support::cpu_s());
-            let Reading(totals, first) = merge(&data);
-            assert_eq!(totals, Totals(records, records, records));
+            let Reading { records: read, first, .. } = merge(&data);
+            assert_eq!(read, records);
             let each_ns = |seconds: f64| seconds * 1e9 / records as f64;
             let first_ms = (first.unwrap() - start).as_secs_f64() * 1e3;
             [

@@ -147,14 +147,15 @@ impl<'a> Records<'a> {
     /// Starts to load the records that are some way behind the entry at `index`.
     #[inline(always)]
     pub fn prefetch(&self, index: usize) {
-        const AHEAD_ENTRIES: usize = 16;
+        const AHEAD_ENTRIES: usize = 32;
         if let Some(ahead) = self.entries.get(index + AHEAD_ENTRIES) {
             let block = self.block_of(ahead);
             prefetch(block, ahead.sort_at as usize);
             prefetch(block, ahead.end as usize - 1);
         }
         if self.keying == Keying::Shared && index + AHEAD_ENTRIES / 2 < self.len() {
-            prefetch(self.first(index + AHEAD_ENTRIES / 2).0.value, 0);
+            let value = self.first(index + AHEAD_ENTRIES / 2).0.value;
+            [0, 64, 128].into_iter().for_each(|offset| prefetch(value, offset.min(value.len())));
         }
     }
 

@@ -100,10 +100,7 @@ impl Source {
                 let Some((key, value)) = records.next().transpose().map_err(Into::into)? else {
                     return Ok::<_, BoxError>(());
                 };
-                let (key, value) = (key.as_ref(), value.as_ref());
-                if !out.try_push(key, value) {
-                    out.push(key, value).await;
-                }
+                out.push(key.as_ref(), value.as_ref()).await;
             }
         })
     }

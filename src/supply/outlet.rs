@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::future::pending;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -62,11 +64,17 @@ impl Outlet {
     }
 
     /// Copies a record.
-    #[inline]
-    pub async fn push(&mut self, key: &[u8], value: &[u8]) {
-        if !self.try_push(key, value) {
-            self.push_slowly(key, value, None).await;
-        }
+    #[inline(always)]
+    pub fn push<'a>(
+        &'a mut self,
+        key: &'a [u8],
+        value: &'a [u8],
+    ) -> impl Future<Output = ()> + Send + 'a {
+        Push(if self.try_push(key, value) {
+            None
+        } else {
+            Some(self.begin_slow_push(key, value, None))
+        })
     }
 
     /// Adds a record whose `value` is a part of `block`. Only the key is copied: the reader is lent the
@@ -74,21 +82,27 @@ impl Outlet {
     ///
     /// The value is copied after all if it is not in `block`, if it is in the input's first 16 KiB, if
     /// the input must go through scratch, and under [`Order::key_fields`](crate::Order::key_fields).
-    #[inline]
-    pub async fn push_shared(&mut self, key: &[u8], value: &[u8], block: &Bytes) {
+    #[inline(always)]
+    pub fn push_shared<'a>(
+        &'a mut self,
+        key: &'a [u8],
+        value: &'a [u8],
+        block: &'a Bytes,
+    ) -> impl Future<Output = ()> + Send + 'a {
         let offset = value.as_ptr().addr().wrapping_sub(block.as_ptr().addr());
         let place = block
             .len()
             .checked_sub(offset)
             .filter(|&left| value.len() <= left)
             .map(|_| (block, offset));
-        match place {
+        Push(match place {
             Some(place) if self.size_bytes() + record_bytes(key, value) <= self.share_until => {
-                self.share(key, value.len(), place)
+                self.share(key, value.len(), place);
+                None
             }
-            _ if self.try_push(key, value) => {}
-            _ => self.push_slowly(key, value, place).await,
-        }
+            _ if self.try_push(key, value) => None,
+            _ => Some(self.begin_slow_push(key, value, place)),
+        })
     }
 
     /// Hands the merge what has been pushed. Call it before you wait long for anything else.
@@ -99,7 +113,7 @@ impl Outlet {
     }
 
     #[inline(always)]
-    pub(crate) fn try_push(&mut self, key: &[u8], value: &[u8]) -> bool {
+    fn try_push(&mut self, key: &[u8], value: &[u8]) -> bool {
         let bytes = &mut self.open.bytes;
         let has_room = bytes.len() + HEADER_BYTES_MAX + key.len() + value.len() <= self.copy_until;
         if has_room {
@@ -124,11 +138,21 @@ impl Outlet {
         self.open.bytes.len() + self.open.values.as_ref().map_or(0, |values| values.bytes)
     }
 
-    /// A buffer has records of one kind, and only a record that no buffer could hold straddles two.
     #[cold]
-    async fn push_slowly(&mut self, key: &[u8], value: &[u8], place: Option<(&Bytes, usize)>) {
+    #[inline(never)]
+    fn begin_slow_push<'a>(
+        &'a mut self,
+        key: &'a [u8],
+        value: &'a [u8],
+        place: Option<(&'a Bytes, usize)>,
+    ) -> SlowPush<'a> {
         assert!(!std::mem::replace(&mut self.is_in_push, true), "a pending push has been dropped");
         (self.copy_until, self.share_until) = (0, 0);
+        Box::pin(self.push_slowly(key, value, place))
+    }
+
+    /// A buffer has records of one kind, and only a record that no buffer could hold straddles two.
+    async fn push_slowly(&mut self, key: &[u8], value: &[u8], place: Option<(&Bytes, usize)>) {
         let is_full = self.size_bytes() + record_bytes(key, value) > self.open.bytes.capacity();
         if is_full || self.open.values.is_some() && place.is_none() {
             self.flush();
@@ -151,12 +175,12 @@ impl Outlet {
         }
         self.is_in_push = false;
 
-        // The clock is read each time that the buffer has doubled.
+        // The clock is read each time that the buffer has grown eightfold.
         let (size_bytes, capacity) = (self.size_bytes(), self.open.bytes.capacity());
         if size_bytes >= capacity || self.opened_at.elapsed() > TURN {
             return self.flush();
         }
-        let until = (2 * size_bytes).min(capacity);
+        let until = (8 * size_bytes).min(capacity);
         match self.open.values {
             Some(_) => self.share_until = until.min(self.shared_bytes_max.unwrap_or(0)),
             None => self.copy_until = until,
@@ -191,6 +215,20 @@ impl Outlet {
         (self.copy_until, self.share_until) = (0, 0);
         let is_sent = self.filled.try_send(std::mem::take(&mut self.open)).is_ok();
         assert!(is_sent, "one buffer is asked for at a time");
+    }
+}
+
+type SlowPush<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
+
+/// What is left to do of a push. Unlike an `async fn`, it costs the caller's loop nothing if that is nothing.
+struct Push<'a>(Option<SlowPush<'a>>);
+
+impl Future for Push<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.as_mut().map_or(Poll::Ready(()), |push| push.as_mut().poll(cx))
     }
 }
 

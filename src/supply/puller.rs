@@ -121,6 +121,8 @@ impl Supply {
         }
         if self.state == State::Flowing {
             let mut buffer = buffer();
+            // Small stores stall on each line that another core has read. Zeroing takes all lines at once.
+            buffer.fill(0);
             buffer.clear();
             let Filled { bytes, values, .. } =
                 self.fill(Request { bytes: std::mem::take(&mut buffer), shared_bytes_max }).await?;

@@ -24,10 +24,18 @@ impl SharedValues {
     }
 
     #[inline(always)]
-    pub fn get(&self, reference: &[u8]) -> &[u8] {
-        let fields =
-            u128::from_le_bytes(reference.try_into().expect("a shared record has a reference"));
-        &self.blocks[(fields >> 96) as usize][fields as u64 as usize..]
-            [..(fields >> 64) as u32 as usize]
+    fn len_of(reference: &[u8]) -> usize {
+        (fields(reference) >> 64) as u32 as usize
     }
+
+    #[inline(always)]
+    pub fn get(&self, reference: &[u8]) -> &[u8] {
+        let fields = fields(reference);
+        &self.blocks[(fields >> 96) as usize][fields as u64 as usize..][..Self::len_of(reference)]
+    }
+}
+
+#[inline(always)]
+fn fields(reference: &[u8]) -> u128 {
+    u128::from_le_bytes(reference.try_into().expect("a shared record has a reference"))
 }
