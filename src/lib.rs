@@ -1,24 +1,15 @@
 //! Merges many sorted inputs into one stream of groups, inside a hard memory cap.
 //!
-//! This is the reduce side of Hadoop MapReduce as a native Linux engine, and needs no Hadoop. A
-//! long-lived [`Node`] runs many reduces at once. Each takes sorted runs from your own code, from
-//! files or from shuffle servers, spills what does not fit through io_uring, and gives you each
-//! key's values in order.
+//! A long-lived [`Node`] runs many merges and sorts at once, on all cores. Each takes sorted inputs
+//! from your own code, from files or from shuffle servers, spills what it must through io_uring, and
+//! gives you each key's values in order. This is the reduce side of Hadoop MapReduce, and needs no Hadoop.
 //!
 //! ```
-//! use ringmerge::{Job, Node, Order};
+//! use ringmerge::{Job, Node, Order, Source};
 //!
 //! let node = Node::builder().memory(64 << 20).start()?;
-//! let runs = [[("fig", 1), ("pear", 2)], [("apple", 4), ("pear", 8)]];
-//!
-//! let (inputs, mut groups) = node.reduce(&Job::new(Order::raw()), 2)?;
-//! for (map, run) in (0..).zip(runs) {
-//!     let mut writer = inputs.writer(map)?;
-//!     for (fruit, count) in run {
-//!         writer.push(fruit.as_bytes(), &[count])?;
-//!     }
-//!     writer.finish()?;
-//! }
+//! let runs = [[("fig", [1]), ("pear", [2])], [("apple", [4]), ("pear", [8])]];
+//! let mut groups = node.merge(&Job::new(Order::raw()), runs.map(Source::records))?;
 //!
 //! let mut totals = Vec::new();
 //! while let Some(mut group) = groups.next_group()? {
@@ -37,9 +28,11 @@
 //! | Set memory, scratch space, threads and cores | [`NodeBuilder`] |
 //! | Choose a key order, a grouping or a combiner | [`Job`], [`Order`] |
 //! | Sort records that come in any order | [`Sorter`] |
-//! | Give a reduce files, buffers, readers, records or hosts | [`Inputs`], [`Source`] |
+//! | Merge your own tables, iterators or streams | [`Node::merge`], [`Source`] |
+//! | Give a reduce its inputs as they come | [`Node::reduce`], [`Inputs`] |
+//! | Reduce on all cores | [`Groups::fold_ranges`] |
 //! | Read the result, blocking or async; cancel it; watch it | [`Groups`], [`Control`], [`report`] |
-//! | Merge your own cursors on your own thread, with no node | [`Merge`] |
+//! | Merge cursors or iterators on your own thread, with no node | [`Merge`] |
 //! | Write map outputs, or read and write Hadoop's types | [`mod@format`] |
 //!
 //! The library prints nothing, handles no signal, keeps no global state and needs no async runtime.
