@@ -64,7 +64,7 @@ fn scan(
 /// Rewrites all `tables` as ones that do not overlap. Each is built on the core that merges its keys.
 fn compact(node: &Node, tables: &[PathBuf], dir: &Path) -> Result<Vec<PathBuf>> {
     let sources = tables.iter().map(|path| table_source(path.clone(), [0; 4]..[0xff; 4]));
-    let groups = node.merge(&Job::new(Order::raw()), sources)?;
+    let groups = node.merge(&Job::new(Order::raw()).range_bytes(2 << 20), sources)?;
     let outputs = groups.fold_ranges(grenad::Writer::memory, |table, record| {
         if record.starts_group && !record.value.is_empty() {
             table.insert(record.key, record.value)?;
@@ -96,7 +96,7 @@ fn flush(memtable: &Memtable, path: PathBuf) -> Result<PathBuf> {
 
 fn main() -> Result<()> {
     let dir = tempfile::tempdir()?;
-    let node = Node::builder().memory(32 << 20).scratch_limit(0).start()?;
+    let node = Node::builder().memory(64 << 20).scratch_limit(0).start()?;
     let flushed = (0..GENERATIONS)
         .rev()
         .map(|age| flush(&written(age), dir.path().join(format!("table-{age}"))));

@@ -143,7 +143,7 @@ impl Landing {
     }
 
     pub fn leave_overflow_in(&mut self, range: FileRange) {
-        self.spool.leave_overflow_in(range);
+        self.spool.leave_overflow_in(Some(range));
     }
 
     /// A page with room for the next bytes. Append to it, and [`give_back`](Self::give_back).
@@ -224,6 +224,8 @@ impl Landing {
         let pieces = match meter.wait(Wait::Pages, pack(page.as_ref(), &intake)).await {
             Some(slices) => slices.into_iter().map(Piece::Page).collect(),
             None => {
+                // The page may have been decoded, and so differ from its file.
+                spool.leave_overflow_in(None);
                 spool.put(page, None)?;
                 spool.finish().await?
             }

@@ -75,9 +75,9 @@ impl Spool {
         }
     }
 
-    /// Says that the stream is being read from the start of `range`, which is empty.
-    pub fn leave_overflow_in(&mut self, range: FileRange) {
-        self.in_place = Some(range);
+    /// Says that the stream is being read from the start of `range`, which is empty; or from no file.
+    pub fn leave_overflow_in(&mut self, range: Option<FileRange>) {
+        self.in_place = range;
     }
 
     /// Where the pages are that have been kept or written so far.

@@ -90,7 +90,7 @@ impl Frontier {
         let stride_bytes = (slab_bytes / count.max(1)).clamp(page_bytes / 64, page_bytes / 2);
         let input = |(number, inlet): (u64, Arc<Inlet>)| {
             let mut input = Input {
-                is_starting: inlet.is_supplied,
+                is_starting: inlet.is_paced,
                 scale_shift: 0,
                 inlet,
                 blocks: Vec::new(),
@@ -133,8 +133,7 @@ impl Frontier {
                 if !self.place(index, cx.waker())? {
                     let Input { blocks, status, inlet, .. } = &self.inputs[index];
                     let is_stuck = blocks.last().is_some_and(|last| last.value_bytes_left > 0)
-                        || (*status == Status::OutOfRoom || inlet.is_supplied)
-                            && !slabs_are_running;
+                        || (*status == Status::OutOfRoom || inlet.is_paced) && !slabs_are_running;
                     // A large part of a slab is better merged now than left waiting for one input.
                     let is_enough = self.passed_bytes >= slab_bytes / 2;
                     return match self.passed.is_some() && (is_stuck || is_enough) {

@@ -10,8 +10,8 @@ use super::block::Block;
 
 pub(super) struct Inlet {
     state: Mutex<State>,
-    /// Whether its blocks come at the pace of the caller's code.
-    pub is_supplied: bool,
+    /// Whether its blocks come at the pace of the caller's code, so that a slab does not wait to be full.
+    pub is_paced: bool,
 }
 
 #[derive(Default)]
@@ -39,8 +39,8 @@ pub(super) enum Status {
 
 /// The source's side.
 impl Inlet {
-    pub fn new(is_supplied: bool) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), is_supplied })
+    pub fn new(is_paced: bool) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::default(), is_paced })
     }
 
     /// Waits until the merge wants what follows `loaded`.

@@ -30,6 +30,8 @@ pub(crate) struct Rules {
     pub combiner: Option<Combiner>,
     pub codec: Codec,
     pub codec_buffer_bytes: usize,
+    /// The size of slabs, if the caller has chosen one.
+    pub slab_bytes: Option<u64>,
     pub limits: Limits,
 }
 
@@ -61,6 +63,7 @@ impl Rules {
             combiner: None,
             codec: Codec::None,
             codec_buffer_bytes: Codec::BUFFER_BYTES,
+            slab_bytes: None,
             limits,
         }
     }
@@ -192,6 +195,7 @@ impl Rules {
                 threads: self.limits.threads,
                 has_combiner: self.combiner.is_some(),
                 compresses_runs,
+                slab_bytes: self.slab_bytes,
                 // The horizon, and the start of a long record or the key of the caller's group.
                 merge_heap_bytes: 2 * stitch_bytes,
                 // A batch, a horizon, and the second buffer of a decoder that gathers a chunk.

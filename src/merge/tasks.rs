@@ -120,8 +120,10 @@ impl Merger {
         let pool = PagePool::new(charge.split(charge.pages(), 0));
         let window = Window::new(&width, self.account.clone(), charge);
         let raw_bytes = segments.iter().map(|segment| segment.raw_bytes).sum();
-        let inlets: Vec<_> =
-            segments.iter().map(|segment| Inlet::new(segment.supply.is_some())).collect();
+        let inlets: Vec<_> = segments
+            .iter()
+            .map(|segment| Inlet::new(segment.supply.is_some() && rules.slab_bytes.is_none()))
+            .collect();
         let frontier = Frontier::new(inlets.clone(), width.slab_bytes_max, Arc::clone(rules));
         let mut executor = match width.is_inline {
             true => Executor::Inline(Default::default()),

@@ -253,6 +253,7 @@ pub(super) fn rules(job: &Job, limits: Limits) -> Rules {
         codec: job.codec,
         codec_buffer_bytes: job.codec_buffer_bytes,
         grouping: job.grouping.clone(),
+        slab_bytes: job.range_bytes.map(|bytes| bytes.clamp(limits.page_bytes, 1 << 30)),
         combiner: job.combiner.clone().filter(|_| job.order.fields().is_none()),
         ..Rules::new(&job.order, limits)
     }

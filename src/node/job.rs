@@ -20,6 +20,7 @@ pub struct Job {
     pub(super) combiner: Option<Combiner>,
     pub(super) merge_factor: usize,
     pub(super) one_pass: OnePass,
+    pub(super) range_bytes: Option<u64>,
     #[cfg(feature = "net")]
     pub(super) shuffle: Option<Shuffle>,
 }
@@ -35,6 +36,7 @@ impl Job {
             combiner: None,
             merge_factor: u32::MAX as usize,
             one_pass: OnePass::Never,
+            range_bytes: None,
             #[cfg(feature = "net")]
             shuffle: None,
         }
@@ -108,6 +110,15 @@ impl Job {
     #[must_use]
     pub fn one_pass(mut self, mode: OnePass) -> Self {
         self.one_pass = mode;
+        self
+    }
+
+    /// About how many bytes of records each state of [`fold_ranges`](crate::Groups::fold_ranges) is given,
+    /// from a page to 1 GiB. Ranges are smaller unless the merge can have room for two of them for each
+    /// thread, and two more. No record comes before its range is whole.
+    #[must_use]
+    pub fn range_bytes(mut self, bytes: u64) -> Self {
+        self.range_bytes = Some(bytes);
         self
     }
 

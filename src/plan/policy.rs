@@ -22,6 +22,8 @@ pub(crate) struct Policy {
     pub has_combiner: bool,
     /// Whether runs on scratch may be compressed.
     pub compresses_runs: bool,
+    /// The size of slabs, if the caller has chosen one.
+    pub slab_bytes: Option<u64>,
     /// What a merge has besides its inputs, its slabs and their chunks.
     pub merge_heap_bytes: u64,
     /// What a slab in flight has besides its chunks, and what for each of its inputs.

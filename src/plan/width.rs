@@ -95,6 +95,7 @@ impl Policy {
         // A slab starts with a search and cache misses in each input, so each should give it a good part
         // of a page.
         let wanted_bytes = (inputs * page_bytes / 4).clamp(8 * page_bytes, 192 * page_bytes);
+        let wanted_bytes = self.slab_bytes.unwrap_or(wanted_bytes);
         let narrowest = self.width_of(demand, 1, wanted_bytes, 1, 0);
         if raw_bytes <= 2 * page_bytes && readers == 0 && !demand.is_any_costly {
             let chunk_bytes =
@@ -115,8 +116,9 @@ impl Policy {
         let read_ahead_pages = (READS_AHEAD / readers.max(1))
             .clamp(least_ahead, READ_AHEAD_PAGES_MAX)
             .min(spare_bytes / 3 / page_bytes / readers.max(1));
-        let least_bytes = self.slab_bytes_min(inputs);
-        let full_bytes = wanted_bytes.min(raw_bytes / (4 * threads)).max(least_bytes);
+        let least_bytes = self.slab_bytes_min(inputs).min(wanted_bytes);
+        let full_bytes =
+            self.slab_bytes.unwrap_or(wanted_bytes.min(raw_bytes / (4 * threads)).max(least_bytes));
         // With two slabs for each thread, none idles while the oldest slab is being consumed.
         let all_slots = (2 * threads).min(raw_bytes.div_ceil(full_bytes).max(2));
         // The room for output goes first, since a worker that needs it makes slabs smaller by itself. Then
@@ -130,6 +132,8 @@ impl Policy {
             .map(|(slots, (slab_part, output_part))| {
                 let (slab_bytes, chunks) =
                     (full_bytes / slab_part, full_bytes / output_part / page_bytes + 1);
+                // A fold makes no chunks.
+                let chunks = if self.slab_bytes.is_some() { chunks.min(4) } else { chunks };
                 self.width_of(demand, slots, slab_bytes.max(least_bytes), chunks, read_ahead_pages)
             })
             .find(|width| cost(width) <= spare_bytes)
@@ -178,7 +182,10 @@ impl Policy {
         total += shared;
         Width {
             slots: slots as usize,
-            slab_bytes_min: self.slab_bytes_min(demand.inputs).min(slab_bytes),
+            slab_bytes_min: self
+                .slab_bytes
+                .unwrap_or(self.slab_bytes_min(demand.inputs))
+                .min(slab_bytes),
             slab_bytes_max: slab_bytes,
             chunks: chunks as usize,
             chunk_bytes: self.page_bytes,

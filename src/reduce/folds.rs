@@ -20,7 +20,8 @@ use crate::merge::{Collect, Part, REPEATS_MAX, Record, Records, Worker};
 type Fold<S, E> = Arc<dyn Fn(&mut Option<S>, Records<'_>) -> Result<(), E> + Send + Sync>;
 
 impl Groups {
-    /// Reduces on all of the node's cores. The result is cut into key ranges of up to some tens of MiB.
+    /// Reduces on all of the node's cores. The result is cut into key ranges of up to a few MiB, or of
+    /// [a size that you choose](crate::Job::range_bytes).
     /// For each, one core calls `new`, and then `fold` with each record in order. You get those states in
     /// key order.
     ///

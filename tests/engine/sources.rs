@@ -96,6 +96,28 @@ fn sources_far_larger_than_the_memory_need_no_scratch_and_are_folded_on_the_node
 }
 
 #[test]
+fn ranges_have_about_the_size_that_is_asked_for() {
+    let (node, job) = (
+        small_node().memory(256 * MIB).start().unwrap(),
+        Job::new(Order::raw()).range_bytes(8 * MIB),
+    );
+    let groups = node.merge(&job, sources_of(Series::of(8, 10_000))).unwrap();
+    let sizes = groups.fold_ranges(
+        || 0,
+        |bytes, record| {
+            *bytes += record.value.len() as u64;
+            Ok::<_, Error>(())
+        },
+    );
+    let mut sizes = Vec::from_iter(sizes.map(Result::unwrap));
+    sizes.pop();
+    assert!(
+        sizes.len() > 7 && sizes.iter().all(|bytes| (3 * MIB..9 * MIB).contains(bytes)),
+        "{sizes:?}"
+    );
+}
+
+#[test]
 fn more_sources_than_the_memory_has_buffers_for_go_through_scratch() {
     let (node, series) = (small_node().start().unwrap(), Series::of(500, 40));
     series.check(&mut merge(&node, sources_of(series))).unwrap();
