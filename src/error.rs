@@ -55,10 +55,11 @@ pub enum Error {
     )]
     KeyTooLarge { map: u32, size_bytes: u64, limit_bytes: u64 },
 
-    /// A record is larger than an eighth of the node's memory.
+    /// A record is larger than an eighth of the memory that the node started with, or than a lowered
+    /// memory has room for.
     #[error(
         "input {map}: a record of {size_bytes} bytes is over the limit of {limit_bytes}, \
-         an eighth of the memory; raise the memory"
+         which the memory sets; start with eight times the record's size"
     )]
     RecordTooLarge { map: u32, size_bytes: u64, limit_bytes: u64 },
 
@@ -90,17 +91,15 @@ pub enum Error {
     MissingMap { map: u32, missing: u32 },
 
     /// A [`MapWriter`](crate::MapWriter) was dropped before it was finished, or a push while it was pending.
-    #[error(
-        "input {map} was abandoned before its end; finish its writer, and let every push complete"
-    )]
+    #[error("input {map} was abandoned before its end; await every push, and finish any writer")]
     Abandoned { map: u32 },
 
     /// The caller's own [`Source`](crate::Source) failed. [`Error::downcast`] gives its error type back.
     #[error("input {map}: {cause}")]
     Source { map: u32, cause: Box<dyn std::error::Error + Send + Sync> },
 
-    /// A reduce that was not to wait would have had to.
-    #[error("the node is full; try again when a reduce has ended")]
+    /// A reduce would have had to wait for room. Either it was not to, or it feeds another or is fed by one.
+    #[error("the node is full; try again when a reduce has ended, or give it more memory")]
     Full,
 
     /// The [`Inputs`](crate::Inputs) of an uncounted reduce were dropped before they were counted.

@@ -1,6 +1,6 @@
 //! What every source of one reduce shares: the pages to receive into, and the queue to the planner.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use async_lock::OnceCell;
 use futures_lite::FutureExt;
@@ -15,6 +15,7 @@ use crate::memory::{Account, Packer, PagePool};
 use crate::merge::{Rules, Segment};
 use crate::plan::Policy;
 use crate::report::{Meter, Staged, Wait};
+use crate::supply::Nesting;
 use crate::task::Signal;
 use crate::task::queue::Sender;
 
@@ -40,6 +41,8 @@ pub(crate) struct Intake {
     pub transit: PagePool,
     pub packer: Packer,
     pub gate: Arc<Gate>,
+    /// Decided once, for all of the caller's streams.
+    pub stages_streams: OnceLock<bool>,
 }
 
 /// A source's link to its reduce. When the last one is dropped, no more maps can come.
@@ -48,6 +51,7 @@ pub(crate) struct Feed {
     pub arrivals: Sender<Arrival>,
     pub intake: Arc<OnceCell<Weak<Intake>>>,
     pub signal: Arc<Signal>,
+    pub nesting: Arc<Nesting>,
     pub roster: Arc<Roster>,
     /// Set when the caller first asks for the result.
     pub is_read: Arc<OnceCell<()>>,

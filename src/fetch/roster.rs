@@ -37,6 +37,11 @@ impl Roster {
         }
     }
 
+    /// How many different maps have been given.
+    pub fn maps(&self) -> usize {
+        self.state.lock().copies.len()
+    }
+
     /// Waits for a map whose last copy has been abandoned.
     pub async fn abandoned(&self) -> u32 {
         loop {

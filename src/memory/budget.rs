@@ -84,6 +84,12 @@ impl Budget {
         self.until(|state| !state.ledger.is_shrinking()).await;
     }
 
+    /// Who holds and wants what, for a simulation that has failed.
+    #[cfg(all(test, feature = "net"))]
+    pub fn describe(&self) -> String {
+        format!("{:?}", self.state.lock().ledger)
+    }
+
     pub fn usage(&self) -> MemoryUse {
         let state = self.state.lock();
         let (used_bytes, peak_bytes) = state.ledger.used_bytes();
@@ -190,11 +196,6 @@ impl Account {
         &self.0.budget.limits
     }
 
-    /// The largest record under the budget as it is now.
-    pub fn record_bytes_max(&self) -> u64 {
-        self.limits().record_bytes_in(self.0.budget.memory_bytes())
-    }
-
     pub fn room(&self) -> Room {
         self.0.budget.state.lock().ledger.room(self.0.id)
     }
@@ -296,7 +297,11 @@ impl Account {
             if heap_bytes > 0 {
                 budget.fit_arena(state);
             }
-            (true, matches!(kind, Use::Pinned | Use::Inbox) && state.ledger.has_waiters())
+            (
+                true,
+                matches!(kind, Use::Pinned | Use::Inbox | Use::Record)
+                    && state.ledger.has_waiters(),
+            )
         });
         is_granted.then(|| Charge { account: self.clone(), kind, bytes, heap_bytes })
     }

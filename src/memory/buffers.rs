@@ -10,7 +10,7 @@ use nix::sys::mman::{MmapAdvise, madvise};
 use parking_lot::Mutex;
 
 /// What the allocator may keep of one buffer. Below this, the system call costs more than it saves.
-const KEPT_BYTES_MAX: usize = 64 << 10;
+const KEPT_BYTES_MAX: usize = 32 << 10;
 
 /// The largest page size of any Linux port that we build for.
 const KERNEL_PAGE_BYTES_MAX: usize = 64 << 10;

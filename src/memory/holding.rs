@@ -68,13 +68,8 @@ impl Holding {
         self.pinned + if self.state == State::Filling { 0 } else { self.data }
     }
 
-    /// Whether it can be asked to spill. A final merge needs some pages to read a spill back.
-    pub fn can_spill(&self, limits: &Limits) -> bool {
-        match self.state {
-            State::Filling => self.data > 0,
-            State::Reading => self.data > limits.data_floor_bytes() as i64,
-            State::Settled => false,
-        }
+    pub fn can_spill(&self) -> bool {
+        self.data > 0 && self.state != State::Settled
     }
 }
 

@@ -18,6 +18,9 @@ use super::holding::{Holding, State, Totals, Use};
 /// Reduces are numbered as they are admitted, so a lower number is older.
 pub(super) type Id = u64;
 
+/// Each reduce's tasks and queues are outside the budget. A node that has one for each so many bytes is full.
+const BYTES_FOR_EACH_REDUCE: u64 = 64 << 10;
+
 /// Only so many reduces are asked to spill at once.
 const DEBTORS_MAX: usize = 32;
 
@@ -67,11 +70,12 @@ impl Ledger {
         self.totals = self.totals.count(-1, &held, &self.limits);
     }
 
-    /// Whether a new reduce would have to wait for another's reader, or for its turn.
+    /// Whether a new reduce would be one too many, or would have to wait for another's reader.
     pub fn is_full(&self) -> bool {
-        let Totals { held, settled_data, .. } = self.totals;
-        self.holdings.len() >= self.limits.reduces_max
-            || self.pool() - held.pinned - settled_data - self.kept_for_oldest(None)
+        let reduces_max =
+            ((self.memory_bytes / BYTES_FOR_EACH_REDUCE) as usize).max(self.limits.shares);
+        self.holdings.len() >= reduces_max.min(self.limits.reduces_max)
+            || self.unpinned_beside(&self.totals) - self.kept_for_oldest(None)
                 < self.limits.data_floor_bytes() as i64
     }
 
@@ -113,7 +117,7 @@ impl Ledger {
         self.totals = self.totals.count(-1, &before, limits).count(1, held, limits);
         if (before.data, before.state) != (held.data, held.state) {
             self.spillable.remove(&(before.data, id));
-            self.spillable.extend(held.can_spill(limits).then_some((held.data, id)));
+            self.spillable.extend(held.can_spill().then_some((held.data, id)));
         }
         self.peak_bytes = self.peak_bytes.max(self.totals.held.total() as u64);
         assert!(self.used_bytes().0 + self.limits.outside_bytes <= self.ceiling_bytes);
@@ -225,8 +229,16 @@ impl Ledger {
     }
 
     fn unpinned(&self) -> i64 {
-        let Totals { held, reading_data, settled_data, .. } = self.totals;
-        self.pool() - held.pinned - reading_data - settled_data
+        self.unpinned_beside(&self.totals) - self.totals.reading_data
+    }
+
+    /// What is left once all that can be spilled of `others` has been.
+    pub(super) fn unpinned_beside(&self, others: &Totals) -> i64 {
+        let [record_reserve, ..] = self.limits.reserves(self.memory_bytes);
+        self.pool()
+            - others.held.pinned
+            - others.settled_data
+            - (others.held.record - record_reserve).max(0)
     }
 
     /// What large reduces leave free, so that a small one need not wait for their spill.

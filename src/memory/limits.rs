@@ -132,7 +132,7 @@ impl Limits {
         }
     }
 
-    /// The largest record that a budget can put together.
+    /// The largest record that a budget has a reserve for.
     pub fn record_bytes_in(&self, memory_bytes: u64) -> u64 {
         self.record_bytes_max.min(memory_bytes / 8)
     }

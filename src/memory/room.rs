@@ -24,8 +24,12 @@ pub(crate) struct Room {
     /// The same at the expense of fairness, and with the reduce's data.
     pub last_unfair: u64,
     pub pinnable: u64,
+    /// Due for its cursors, if it had no data.
+    pub cursors: u64,
     /// How much of `last` may be spent on speed alone.
     pub widening: u64,
+    /// The largest record that can be put together. Under a lowered budget, that is less than the limit.
+    pub record: u64,
     /// How much the reduce must spill, for its own sake or another's.
     pub owed: u64,
     /// Whether some stream is waiting for a transit page.
@@ -53,7 +57,7 @@ impl Ledger {
             - others.held.pinned
             - self.floors(large_fillers);
         let unused = if limits.divides_evenly { unused.min(held.data + floor) } else { unused };
-        let unpinned = pool - others.held.pinned - others.settled_data;
+        let unpinned = self.unpinned_beside(&others);
         let pinnable = self.pinnable_of(id, unpinned);
         let due = share.max(unused).max(floor).min(pinnable);
 
@@ -85,8 +89,15 @@ impl Ledger {
             last: bytes(cursors.min(due - own)),
             last_unfair: bytes(cursors.min(pinnable - own)),
             pinnable: bytes(pinnable - held.pinned),
+            cursors: bytes(cursors),
             is_oldest: self.holdings.keys().next() == Some(&id),
-            widening: bytes(if is_shared { unpinned / 3 / (large_readers + 1) } else { pool }),
+            widening: bytes(if is_shared {
+                unpinned / 3 / (large_readers + 1).pow(2)
+            } else {
+                pool
+            }),
+            record: limits.record_bytes_in(self.memory_bytes)
+                + bytes(pool - self.totals.held.pinned - self.totals.settled_data),
             owed: self.debts().find(|(debtor, _)| *debtor == id).map_or(0, |(_, debt)| debt),
             lacks_transit: self.is_wanted(Use::Transit),
         }

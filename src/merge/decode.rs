@@ -75,7 +75,7 @@ impl Plain {
         Ok(Self { reader, decoding, supplying: None, values: None, map, window, signal, meter })
     }
 
-    /// Takes the bytes from `supply` instead. `may_share` says that the merge can follow references.
+    /// Takes the bytes that follow the reader's from `supply`. `may_share` says that the merge can follow references.
     pub fn pull_from(&mut self, supply: Box<Supply>, may_share: bool, rules: &Rules) {
         let shared_bytes_max = may_share.then_some(rules.limits.record_bytes_max as usize);
         self.supplying = Some(Supplying {
@@ -97,7 +97,9 @@ impl Plain {
         if self.signal.is_stopped() {
             return Err(Error::Cancelled);
         }
-        if let Some(Supplying { supply, buffer_bytes, shared_bytes_max }) = &mut self.supplying {
+        if let Some(Supplying { supply, buffer_bytes, shared_bytes_max }) = &mut self.supplying
+            && self.reader.has_ended()
+        {
             let next = supply.next(|| self.window.buffers.take(*buffer_bytes), *shared_bytes_max);
             let (bytes, values) = next.await?.unzip();
             self.values = values.flatten();

@@ -177,6 +177,10 @@ impl Rules {
         Reading { on_disk, decoded_bytes: u64::from(is_compressed) * decoded_bytes, is_rekeyed }
     }
 
+    pub fn supply_reading(&self) -> Reading {
+        Reading { decoded_bytes: self.supply_bytes(), ..self.map_reading(false, false) }
+    }
+
     pub(super) fn run_reading(&self, on_disk: bool, is_compressed: bool) -> Reading {
         let decoded_bytes = u64::from(is_compressed) * self.limits.page_bytes;
         Reading { on_disk, decoded_bytes, is_rekeyed: false }

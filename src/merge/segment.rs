@@ -38,7 +38,7 @@ pub(crate) struct Segment {
     pub pieces: VecDeque<Piece>,
     /// For a compressed map output this is only what its sender said, so nothing relies on it.
     pub raw_bytes: u64,
-    /// Where the bytes come from, if it has no pieces.
+    /// Where the bytes come from that follow its pieces.
     pub supply: Option<Box<Supply>>,
 }
 
@@ -47,19 +47,14 @@ impl Segment {
         Self { layout, pieces, raw_bytes, supply: None }
     }
 
-    pub fn supplied(map: u32, supply: Supply) -> Self {
-        Self {
-            supply: Some(supply.into()),
-            ..Self::new(Layout::Plain { map }, VecDeque::new(), SUPPLY_BYTES)
-        }
+    pub fn supplied(map: u32, head: VecDeque<Piece>, supply: Supply) -> Self {
+        Self { supply: Some(supply.into()), ..Self::new(Layout::Plain { map }, head, SUPPLY_BYTES) }
     }
 
     pub(super) fn reading(&self, rules: &Rules) -> Reading {
         let on_disk = !self.pieces.iter().all(Piece::is_in_memory);
         match self.layout {
-            _ if self.supply.is_some() => {
-                Reading { decoded_bytes: rules.supply_bytes(), ..rules.map_reading(false, false) }
-            }
+            _ if self.supply.is_some() => Reading { on_disk, ..rules.supply_reading() },
             Layout::Plain { .. } => rules.map_reading(on_disk, false),
             Layout::Compressed { .. } => rules.map_reading(on_disk, true),
             Layout::Run { is_compressed } => rules.run_reading(on_disk, is_compressed),
@@ -91,7 +86,7 @@ impl Segment {
         shape.is_costly |= shape.socket_bytes > 0
             || matches!(self.layout, Layout::Compressed { .. })
             || self.reading(rules).is_rekeyed;
-        if self.pieces.len() == 1 && !shape.on_disk && !shape.is_costly {
+        if self.pieces.len() == 1 && !shape.on_disk && !shape.is_costly && !shape.is_supplied {
             // No record of it needs stitching.
             shape.own.heap_bytes -= self.raw_bytes.min(rules.stitch_bytes() as u64);
         }

@@ -19,7 +19,8 @@ use crate::merge::{Merger, Relief, Rules, Segment};
 use crate::plan::{FinalPlan, Kind, Plan, Planner, Policy, SegmentId, Step};
 use crate::reduce::FinalMerge;
 use crate::report::{Phase, Tally};
-use crate::task::queue::{self, Receiver, Sender};
+use crate::supply::Nesting;
+use crate::task::queue::Receiver;
 use crate::task::{Signal, Stage};
 
 /// The stages that merges run on.
@@ -39,6 +40,7 @@ pub(super) struct Queued {
     pub count: Option<Arc<OnceCell<u32>>>,
     pub gate: Arc<Gate>,
     pub intake: Arc<OnceCell<Weak<Intake>>>,
+    pub nesting: Arc<Nesting>,
     pub roster: Arc<Roster>,
     pub is_read: Arc<OnceCell<()>>,
     pub reclaims: async_channel::Sender<()>,
@@ -83,6 +85,7 @@ impl Queued {
             account,
             scratch,
             gate: Arc::clone(&gate),
+            stages_streams: Default::default(),
         });
         self.intake.set(Arc::downgrade(&intake)).await.expect("a reduce is admitted once");
         merger.tally.update(|progress| progress.phase = Phase::Fetching);
@@ -98,12 +101,12 @@ impl Queued {
             count,
             intake: Some(intake),
             gate: Some(gate),
+            nesting: self.nesting,
             roster: self.roster,
             is_read: self.is_read,
             reclaims: self.reclaims,
             arrivals,
-            // There is room for every merge that can be running, so posting a result never waits.
-            finished: queue::bounded(2 * policy.threads),
+            finished: async_channel::unbounded(),
             merger,
             stages,
         };
@@ -123,11 +126,12 @@ struct Driver<'a> {
     intake: Option<Arc<Intake>>,
     /// `None` once a server has turned out to be full.
     gate: Option<Arc<Gate>>,
+    nesting: Arc<Nesting>,
     roster: Arc<Roster>,
     is_read: Arc<OnceCell<()>>,
     reclaims: async_channel::Sender<()>,
     arrivals: &'a Receiver<Arrival>,
-    finished: (Sender<Finished>, Receiver<Finished>),
+    finished: (async_channel::Sender<Finished>, async_channel::Receiver<Finished>),
     merger: Merger,
     stages: Stages,
 }
@@ -185,7 +189,8 @@ impl Driver<'_> {
                         limit_bytes: room.work_ever,
                     });
                 }
-                Step::Wait => None,
+                Step::Crowded if self.nesting.is_nested() => return Err(Error::Full),
+                Step::Crowded | Step::Wait => None,
             };
             is_short = lacking.is_some() || self.planner.is_short_of_memory(&room);
             if is_short && changed.is_none() {
@@ -310,10 +315,7 @@ impl Driver<'_> {
         stage.spawn(async move {
             let work = own_stage.meter.task(merger.run(&plan, segments, charge, &own_stage));
             if let Some(segment) = merger.signal.guard(work).await {
-                assert!(
-                    finished.try_send((plan, segment)).is_ok(),
-                    "more merges ran than were planned"
-                );
+                _ = finished.try_send((plan, segment));
             }
         });
     }

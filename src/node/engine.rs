@@ -26,6 +26,7 @@ use crate::reduce::groups::Groups;
 use crate::report::Meter;
 use crate::report::{Metrics, StageName, Tally};
 use crate::sort::Staging;
+use crate::supply::Nesting;
 use crate::task::{RunQueue, Signal, Stage, queue};
 
 /// The segments that can be on their way from the fetchers to the planner.
@@ -189,6 +190,7 @@ impl Engine {
         let feed = Feed {
             arrivals: sender,
             intake: Arc::default(),
+            nesting: Nesting::new(Arc::as_ptr(&self.budget).addr()),
             roster: Arc::default(),
             is_read: Arc::default(),
             reclaims,
@@ -199,6 +201,7 @@ impl Engine {
         let (output, merge) = oneshot::channel();
         let queued = Queued {
             admission,
+            nesting: Arc::clone(&feed.nesting),
             roster: Arc::clone(&feed.roster),
             is_read: Arc::clone(&feed.is_read),
             reclaims: reclaim,
@@ -216,6 +219,7 @@ impl Engine {
         let groups = Groups::new(
             merge,
             Arc::clone(&feed.is_read),
+            Arc::clone(&feed.nesting),
             signal,
             Arc::clone(&tally),
             &self.metrics,

@@ -91,10 +91,11 @@ impl Inputs {
             Kind::Local(local) => self.load(map, local),
             Kind::OnNode(producer) => {
                 let (supply, work) = producer.start(map);
-                self.supply(map, supply.with_work(work));
+                self.supply(map, supply.with_work(self.feed.nesting.around(true, work)));
             }
             Kind::OnReader(producer) => {
                 let ((supply, work), signal) = (producer.start(map), Arc::clone(&self.feed.signal));
+                let work = self.feed.nesting.around(false, work);
                 ReaderTasks::spawn(&self.reader_tasks, async move { _ = signal.guard(work).await });
                 self.supply(map, supply);
             }
@@ -187,7 +188,7 @@ impl Inputs {
         self.feed.roster.add(map);
         self.feed.stop_fetching(map);
         let load = &self.sources.load;
-        load.spawn(fetch::load_supply(map, supply, self.feed.clone(), load.meter.clone()));
+        load.spawn(fetch::load_supply(map, supply, self.feed.clone(), Arc::clone(&self.drafts)));
     }
 
     fn load(&self, map: u32, source: Local) {

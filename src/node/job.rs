@@ -113,9 +113,9 @@ impl Job {
         self
     }
 
-    /// About how many bytes of records each state of [`fold_ranges`](crate::Groups::fold_ranges) is given,
-    /// from a page to 1 GiB. Ranges are smaller unless the merge can have room for two of them for each
-    /// thread, and two more. No record comes before its range is whole.
+    /// Aims to give each state of [`fold_ranges`](crate::Groups::fold_ranges) from half of this many bytes of
+    /// records to all. Ranges are smaller unless half of the node's memory holds two of them for each thread
+    /// and two more, and are at least a page and at most 1 GiB. No record comes before its range is whole.
     #[must_use]
     pub fn range_bytes(mut self, bytes: u64) -> Self {
         self.range_bytes = Some(bytes);

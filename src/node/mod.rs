@@ -102,7 +102,8 @@ impl Node {
     }
 
     /// As [`reduce`](Self::reduce), unless the node is full: it runs as many reduces as it
-    /// [may](NodeBuilder::concurrent_reduces), or those that are being read hold all of its memory.
+    /// [may](NodeBuilder::concurrent_reduces), or one for each 64 KiB of its memory; or those that are being
+    /// read hold all of that.
     ///
     /// # Errors
     /// [`Error::Full`](crate::Error::Full), or as `reduce`.
@@ -138,8 +139,8 @@ impl Node {
     /// Changes the [memory](NodeBuilder::memory), and returns at once. If it is lowered, the reduces with
     /// the most data spill, even those that are idle; [`wait_shrunk`](Self::wait_shrunk) tells when they have.
     ///
-    /// Pages and threads stay as they were at the start. A record may be an eighth of the memory at the
-    /// start or of the memory now, whichever is less.
+    /// Pages, threads and the limit on a record stay as they were at the start. A reduce fails on a record
+    /// that a lowered memory has no room for at all.
     ///
     /// # Errors
     /// [`Error::Invalid`](crate::Error::Invalid), which names the least that these pages allow; or the
@@ -188,9 +189,8 @@ impl Node {
         let (metrics, threads) = (&self.engine.metrics, self.threads.usage());
         let io_threads = threads.iter().filter(|thread| thread.stage == StageName::Io).count();
         let memory_bytes = self.engine.budget.memory_bytes();
-        let max_record_bytes = self.settings.max_record_bytes.min(memory_bytes / 8);
         Snapshot {
-            settings: Settings { memory_bytes, max_record_bytes, ..self.settings.clone() },
+            settings: Settings { memory_bytes, ..self.settings.clone() },
             io: IoUse {
                 backend: self.backend,
                 direct: self.direct,

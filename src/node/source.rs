@@ -43,7 +43,8 @@ impl Source {
     /// records, a borrow of something that it owns, and [values that are not copied](Outlet::push_shared).
     ///
     /// It may read files. It should not block on anything slower, since it holds a thread meanwhile, and
-    /// it has no async runtime around it: for that, see [`from_async_fn`](Self::from_async_fn).
+    /// it has no async runtime around it: for that, see [`from_async_fn`](Self::from_async_fn). Either can read
+    /// another reduce, with its async calls.
     ///
     /// ```
     /// # use std::{collections::BTreeMap, sync::Arc};

@@ -8,7 +8,7 @@ impl Planner {
         let demand = policy.demand(self.idle.values(), 0);
         let needed_bytes = policy.width(&demand, 0).total.bytes(policy.page_bytes);
         if self.waits_for_other_readers(needed_bytes, room) {
-            return Step::Wait;
+            return Step::Crowded;
         }
         // The caller's own inputs are worth more than a fair share, if that keeps them off scratch.
         let unfair_bytes =
@@ -40,7 +40,8 @@ impl Planner {
         }
         let deficit_bytes = needed_bytes.saturating_sub(room.last);
         if deficit_bytes == 0 && surplus_runs == 0 && self.surplus_in_memory() == 0 {
-            let width = policy.width(&demand, (room.last - needed_bytes).min(room.widening));
+            let widening_bytes = room.widening * (1 + u64::from(policy.slab_bytes.is_some()));
+            let width = policy.width(&demand, (room.last - needed_bytes).min(widening_bytes));
             return Step::Final(FinalPlan { inputs: self.idle.keys().copied().collect(), width });
         }
         self.gather_surplus(room)

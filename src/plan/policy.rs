@@ -41,9 +41,14 @@ impl Policy {
         !shape.on_disk && shape.raw_bytes < self.tiny_bytes
     }
 
+    /// What the final merge can have if all data is on disk.
+    fn cursors_bytes(room: &Room) -> u64 {
+        room.cursors.min(room.data_capacity + room.work_floor)
+    }
+
     /// How many inputs on disk the final merge can take, if each has this shape.
     pub fn final_fan_in(&self, room: &Room, shape: &Shape) -> usize {
-        ((room.data_capacity + room.work_floor) * 2 / 3 / self.cursor_bytes(shape))
+        (Self::cursors_bytes(room) * 2 / 3 / self.cursor_bytes(shape))
             .clamp(2, self.merge_factor as u64) as usize
     }
 
@@ -61,8 +66,7 @@ impl Policy {
     /// How many map outputs of this shape a reduce can read in one pass. If that is not all of its
     /// maps, the others need room too.
     pub fn one_pass_inputs(&self, room: &Room, shape: &Shape) -> usize {
-        let all_bytes =
-            (room.data_capacity + room.work_floor).saturating_sub(self.run_merge_bytes());
+        let all_bytes = Self::cursors_bytes(room).saturating_sub(self.run_merge_bytes());
         let most = (all_bytes * 7 / 8 / self.cursor_bytes(shape)) as usize;
         let most = most.min(self.final_fan_in(room, &self.run_shape));
         if self.maps as usize <= most { most } else { most / 2 }

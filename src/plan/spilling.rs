@@ -54,7 +54,7 @@ impl Planner {
 
     fn goes_as_it_is(&self, shape: &Shape, room: &Room) -> bool {
         let pages = shape.resident_bytes / self.policy.page_bytes;
-        shape.on_disk || self.policy.spills_as_it_is(pages, room)
+        shape.on_disk || shape.is_supplied || self.policy.spills_as_it_is(pages, room)
     }
 
     /// Long runs are few runs, but what is spilled should be little more than the overflow.

@@ -12,6 +12,8 @@ pub(crate) enum Step {
     Final(FinalPlan),
     /// Until a map arrives, a merge ends or the budget changes.
     Wait,
+    /// The same, and only the end of another reduce's final merge can help.
+    Crowded,
     /// This segment's cursor alone would need `size_bytes`, which no merge can ever have.
     TooLarge {
         segment: SegmentId,

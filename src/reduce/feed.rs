@@ -93,7 +93,7 @@ impl<W: Worker> Feed<W> {
             let changed = self.waiting_for_memory.get_or_insert_with(|| self.account.changed());
             // The merge has paid for the start of the record.
             let (left_bytes, limit_bytes) =
-                (record.value_bytes_left as u64, self.account.record_bytes_max());
+                (record.value_bytes_left as u64, self.account.room().record);
             if left_bytes > limit_bytes {
                 let (map, size_bytes) = (record.map(), record.head.len() as u64 + left_bytes);
                 return Poll::Ready(Err(Error::RecordTooLarge { map, size_bytes, limit_bytes }));

@@ -26,7 +26,8 @@ impl Groups {
     /// key order.
     ///
     /// Each state has one group or more, and all of their records. Where the ranges end differs from
-    /// run to run. Up to two states for each thread exist at once, outside the node's budget.
+    /// run to run. Up to two states for each thread exist at once, outside the node's budget. Call this
+    /// before you read any record.
     ///
     /// ```
     /// use ringmerge::{Job, Node, Order, Source};
@@ -126,7 +127,10 @@ impl<S: Send + 'static, E: From<Error> + Send + 'static> Iterator for Folds<S, E
     type Item = Result<S, E>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        block_on(self.next_async())
+        match self.groups.nesting.check_may_block() {
+            Err(error) if !std::mem::replace(&mut self.has_ended, true) => Some(Err(error.into())),
+            _ => block_on(self.next_async()),
+        }
     }
 }
 

@@ -17,6 +17,7 @@ use super::feed::{Feed, FinalMerge, Next, Output};
 use crate::error::{Error, Result};
 use crate::merge::{Batch, Chunks, Collect, Record, Records, Worker};
 use crate::report::{Meter, Metrics, Phase, StageName, Tally, Wait};
+use crate::supply::Nesting;
 use crate::task::{ReaderTasks, Signal, block_for};
 
 /// An async caller's task gives way this often, even if records are always ready.
@@ -46,6 +47,7 @@ pub struct Groups {
     stopped: Option<EventListener>,
     control: Control,
     is_read: Arc<OnceCell<()>>,
+    pub(super) nesting: Arc<Nesting>,
     pub(crate) tasks: Arc<ReaderTasks>,
     clock: Clock,
 }
@@ -69,6 +71,7 @@ impl Groups {
     pub(crate) fn new(
         merge: oneshot::Receiver<FinalMerge>,
         is_read: Arc<OnceCell<()>>,
+        nesting: Arc<Nesting>,
         signal: Arc<Signal>,
         tally: Arc<Tally>,
         metrics: &Arc<Metrics>,
@@ -85,6 +88,7 @@ impl Groups {
             stopped: None,
             control: Control { signal, tally },
             is_read,
+            nesting,
             tasks: Arc::default(),
             clock: Clock {
                 iterator: Meter::new(metrics, StageName::Iterator),
@@ -177,6 +181,7 @@ impl Groups {
     /// # Errors
     /// As [`next_group`](Self::next_group).
     pub fn wait_ready(&mut self, timeout: Duration) -> Result<bool> {
+        self.nesting.check_may_block()?;
         block_for(timeout, poll_fn(|cx| self.poll_ready(cx)))
             .transpose()
             .map(|ready| ready.is_some())
@@ -290,6 +295,7 @@ impl Groups {
 
     #[cold]
     fn wait_for_batch(&mut self) -> Result<()> {
+        self.nesting.check_may_block()?;
         block_on(poll_fn(|cx| self.poll_batch(cx)))
     }
 
@@ -334,6 +340,7 @@ impl Groups {
 
     fn poll_merge(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if let State::Pending(pending) = &mut self.merge {
+            self.nesting.note_read();
             _ = self.is_read.set_blocking(());
             // If it never comes, the reduce has been stopped, and that will wake us.
             let Ok(merge) = ready!(pending.poll(cx)) else {

@@ -45,7 +45,7 @@ impl Caller {
 
     pub async fn run(self: Rc<Self>, run: Rc<Run>, number: usize) {
         run.world.sleep(self.reduce.spec.starts_at).await;
-        if run.world.one_in(4) {
+        if run.world.one_in(4) && run.node.limits.reduces_max < usize::MAX {
             run.budget.room().await;
         }
         self.started_at.set(Some(run.world.now()));

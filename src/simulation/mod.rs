@@ -124,6 +124,7 @@ fn events() -> impl Iterator<Item = String> {
         "an open writer is spilled",
         "a final merge spills",
         "a short source is staged",
+        "the streams are too many, and are staged",
         "a lowered budget is reached beside an idle reduce",
         "more reduces run than there are shares",
         "everything fits",
@@ -189,7 +190,12 @@ fn simulate(seed: u64, census: &Census) -> (u64, Duration) {
         run.settle();
     }
     for caller in &callers {
-        assert!(caller.has_ended.get(), "stuck: {:?}", caller.control.borrow());
+        assert!(
+            caller.has_ended.get(),
+            "stuck: {:?}\n{}",
+            caller.control.borrow(),
+            run.budget.describe()
+        );
     }
     if fits {
         census.note("everything fits");
@@ -337,7 +343,12 @@ impl Run {
                 }
                 Phase::Done => false,
             };
-            assert!(is_excused, "held up by an idle caller: {:?}", progress(caller));
+            assert!(
+                is_excused,
+                "held up by an idle caller: {:?}\n{}",
+                progress(caller),
+                self.budget.describe()
+            );
         }
     }
 

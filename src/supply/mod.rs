@@ -8,10 +8,12 @@
 //! A buffer holds IFile records. In a buffer of *shared* records, each value is only a reference into
 //! memory that the caller holds already.
 
+mod nesting;
 mod outlet;
 mod puller;
 mod shared;
 
+pub(crate) use nesting::Nesting;
 pub use outlet::Outlet;
 pub(crate) use puller::{Producer, Supply};
 pub(crate) use shared::SharedValues;

@@ -13,7 +13,7 @@ use super::outlet::{Filled, Outlet, Request};
 use super::shared::SharedValues;
 use crate::error::{BoxError, Error, Result};
 use crate::format::ifile;
-use crate::memory::{Buffer, Charge};
+use crate::memory::Buffer;
 use crate::task::queue::{self, Receiver, Sender};
 
 type Produce = Box<dyn FnOnce(Outlet) -> Boxed<Result<(), BoxError>> + Send>;
@@ -40,8 +40,8 @@ impl Producer {
             _ = succeed.send(());
             Ok(())
         };
-        let (work_in_place, head, state) = (Mutex::new(None), None, State::Flowing);
-        (Supply { map, requests, filled, success, work_in_place, head, state }, work.boxed())
+        let (work_in_place, state) = (Mutex::new(None), State::Flowing);
+        (Supply { map, requests, filled, success, work_in_place, state }, work.boxed())
     }
 }
 
@@ -58,7 +58,6 @@ pub(crate) struct Supply {
     filled: Receiver<Filled>,
     success: oneshot::Receiver<()>,
     work_in_place: Mutex<Option<Boxed<Result<()>>>>,
-    head: Option<Head>,
     state: State,
 }
 
@@ -70,39 +69,26 @@ enum State {
     Ended,
 }
 
-/// The first bytes, which were pulled before the merge had its memory.
-struct Head {
-    bytes: Vec<u8>,
-    _charge: Charge,
-}
-
-impl AsRef<[u8]> for Head {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
 impl Supply {
     /// Has whoever pulls run `work` too, which spares a hand-off for each buffer.
     pub fn with_work(self, work: Boxed<Result<()>>) -> Self {
         Self { work_in_place: Mutex::new(Some(work)), ..self }
     }
 
-    /// Pulls up to `bytes`, which `charge` pays for. If that is the whole input, returns it, end marker
-    /// included. Otherwise they come first from [`next`](Self::next).
-    pub async fn probe(
-        &mut self,
-        bytes: usize,
-        charge: Charge,
-    ) -> Result<Option<(Vec<u8>, Charge)>> {
-        let Filled { mut bytes, .. } =
-            self.fill(Request { bytes: Vec::with_capacity(bytes), shared_bytes_max: None }).await?;
+    /// Pulls the first bytes, up to `bytes`. If the input ends within them, so does the supply.
+    pub async fn head(&mut self, bytes: usize) -> Result<Vec<u8>> {
+        let bytes = Vec::with_capacity(bytes - ifile::END.len());
+        let Filled { mut bytes, .. } = self.fill(Request { bytes, shared_bytes_max: None }).await?;
         if self.state == State::Exhausted {
             bytes.extend_from_slice(&ifile::END);
-            return Ok(Some((bytes, charge)));
+            self.state = State::Ended;
         }
-        self.head = Some(Head { bytes, _charge: charge });
-        Ok(None)
+        Ok(bytes)
+    }
+
+    /// Whether its work runs elsewhere, where it may depend on that of other supplies.
+    pub fn is_stream(&self) -> bool {
+        self.work_in_place.lock().is_none()
     }
 
     pub fn has_ended(&self) -> bool {
@@ -116,9 +102,6 @@ impl Supply {
         buffer: impl FnOnce() -> Buffer<u8>,
         shared_bytes_max: Option<usize>,
     ) -> Result<Option<(Bytes, Option<SharedValues>)>> {
-        if let Some(head) = self.head.take() {
-            return Ok(Some((Bytes::from_owner(head), None)));
-        }
         if self.state == State::Flowing {
             let mut buffer = buffer();
             // Small stores stall on each line that another core has read. Zeroing takes all lines at once.

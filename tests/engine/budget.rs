@@ -57,6 +57,26 @@ fn a_budget_can_be_raised_beyond_the_start_and_not_lowered_below_a_floor() {
     series.run(&node).unwrap();
 }
 
+#[test]
+fn records_that_were_accepted_outlast_a_lowered_budget_that_can_hold_one() {
+    let (node, value) =
+        (small_node().memory(256 * MIB).start().unwrap(), vec![1; 20 * MIB as usize]);
+    for (lowered_mib, fits) in [(48, true), (16, false)] {
+        node.set_memory(256 * MIB).unwrap();
+        let mut sorter = node.sort(&Job::new(Order::raw())).unwrap();
+        (0..4).for_each(|key| sorter.push(&[key], &value).unwrap());
+        node.set_memory(lowered_mib * MIB).unwrap();
+        assert!(node.wait_shrunk(Duration::from_secs(60)));
+        let read =
+            crate::support::drain(&mut sorter.finish().unwrap()).map(|records| records.len());
+        assert!(if fits {
+            read.unwrap() == 4
+        } else {
+            matches!(read, Err(Error::RecordTooLarge { .. }))
+        });
+    }
+}
+
 /// A slow machine only makes it slower, so this cannot fail by chance.
 #[test]
 fn scratch_io_keeps_to_its_rate() {

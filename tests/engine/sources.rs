@@ -125,6 +125,47 @@ fn more_sources_than_the_memory_has_buffers_for_go_through_scratch() {
 }
 
 #[test]
+fn one_producer_can_feed_more_streams_than_the_memory_has_buffers_for() {
+    let (node, series) = (small_node().start().unwrap(), Series::of(100, 300));
+    let (senders, receivers): (Vec<_>, Vec<_>) =
+        (0..series.maps).map(|_| async_channel::bounded(4)).unzip();
+    thread::spawn(move || {
+        let deal = |(number, to): (u64, &async_channel::Sender<_>)| {
+            to.send_blocking(Series::record(number)).unwrap()
+        };
+        (0..series.records()).zip(senders.iter().cycle()).for_each(deal);
+    });
+    let streams = receivers.into_iter().map(|records| Source::stream(records.map(io::Result::Ok)));
+    series.check(&mut merge(&node, streams)).unwrap();
+}
+
+#[test]
+fn reduces_that_feed_another_finish_or_fail_and_never_hang() {
+    let node = small_node().memory(64 * MIB).start().unwrap();
+    let tree = |branches: u32, blocks: bool| {
+        let series = Series::of(2 * branches, 300);
+        let mut leaves = sources_of(series);
+        let branch = |_| {
+            let mut inner = merge(&node, leaves.by_ref().take(2));
+            Source::from_fn(async move |mut out| {
+                while let Some(record) =
+                    if blocks { inner.next_record()? } else { inner.next_record_async().await? }
+                {
+                    out.push(record.key, record.value).await;
+                }
+                Ok::<_, Error>(())
+            })
+        };
+        let outcome = series.check(&mut merge(&node, (0..branches).map(branch)));
+        assert_emptied(&node);
+        outcome.map_err(|error| error.downcast().unwrap_or_else(|own| own))
+    };
+    tree(20, false).unwrap();
+    assert!(matches!(tree(100, false), Err(Error::Full)));
+    assert!(matches!(tree(2, true), Err(Error::Invalid(_))));
+}
+
+#[test]
 fn an_endless_source_is_pulled_only_as_it_is_needed() {
     let (node, pulled) = (small_node().start().unwrap(), Arc::new(AtomicU64::new(0)));
     let counter = Arc::clone(&pulled);
