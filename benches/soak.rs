@@ -125,7 +125,7 @@ impl Service {
         self.latencies_us.lock().record(due.elapsed().as_micros() as u64).unwrap();
     }
 
-    /// Changes the budget every three seconds, and prints ten lines.
+    /// Changes the budget every three seconds, and prints up to ten lines.
     fn watch(&self) {
         println!(
             "minute  requests  p50 ms  p99 ms  max ms  large GB  cancels  slowest shrink s  RSS MiB: at 64  peak"
@@ -150,6 +150,9 @@ impl Service {
                         thread::sleep(Duration::from_millis(100));
                     }
                 }
+            }
+            if peak_mib == 0 {
+                continue;
             }
             let latencies =
                 std::mem::replace(&mut *self.latencies_us.lock(), Histogram::new(3).unwrap());

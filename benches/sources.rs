@@ -182,9 +182,11 @@ fn by_range(node: &Node, sources: Vec<Source>) -> Reading {
     all
 }
 
+type Contender<'a> = &'a dyn Fn(&Data) -> Reading;
+
 fn main() {
     let node = Node::builder().memory(256 << 20).scratch_limit(0).start().unwrap();
-    let contenders: [(&str, &dyn Fn(&Data) -> Reading); 8] = [
+    let contenders: [(&str, Contender<'_>); 8] = [
         ("tables: heap", &heap_over_tables),
         ("tables: grenad", &grenads_merger),
         ("tables: node", &|data| by_record(&node, data.table_sources())),
@@ -203,7 +205,7 @@ fn main() {
             Data::new(inputs, record_bytes),
             (TOTAL_BYTES / record_bytes / inputs * inputs) as u64,
         );
-        let time = |merge: &dyn Fn(&Data) -> Reading| {
+        let time = |merge: Contender<'_>| {
             let (start, cpu_before_s) = (Instant::now(), support::cpu_s());
             let Reading { records: read, first, .. } = merge(&data);
             assert_eq!(read, records);

@@ -1,7 +1,7 @@
 //! Reads one segment of a map output from end to end, trusting nothing.
 //!
 //! Invariant: the checksum is verified before any record is looked at, and memory grows only with
-//! bytes that are really there, up to [`RECORD_BYTES_MAX`].
+//! bytes that are really there, up to `RECORD_BYTES_MAX`.
 
 use std::cmp::Ordering::Greater;
 use std::fs::File;

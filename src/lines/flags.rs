@@ -17,7 +17,7 @@ pub struct Reading {
     /// Text files, which may end in .gz, .zst or .bz2; `-` is standard input, which is also the default
     #[arg(value_name = "FILE", default_value = "-", hide_default_value = true)]
     pub files: Vec<PathBuf>,
-    /// A key, as FIELD[.BYTE][bnr][,FIELD[.BYTE][bnr]]: 2,2 is the second field; may be repeated
+    /// A key, as `FIELD[.BYTE][bnr][,FIELD[.BYTE][bnr]]`: 2,2 is the second field; may be repeated
     #[arg(short, long = "key", value_name = "KEYDEF")]
     pub keys: Vec<KeySpec>,
     /// The byte between fields, instead of blanks

@@ -59,7 +59,7 @@ pub(super) struct Demand {
     own: Weight,
     /// One more block of each input.
     second: Weight,
-    /// Each input's length in blocks, and what one of those holds on to.
+    /// For each input that can need more than two: its length in blocks, and what one of those holds on to.
     blocks: Vec<(f32, Weight)>,
     is_any_costly: bool,
     pub is_any_supplied: bool,
@@ -81,7 +81,8 @@ impl Policy {
             demand.socket_bytes += shape.socket_bytes;
             demand.own += shape.own;
             demand.second += shape.block;
-            demand.blocks.push((shape.raw_bytes as f32 / shape.block_bytes as f32, shape.block));
+            let blocks = shape.raw_bytes as f32 / shape.block_bytes as f32;
+            demand.blocks.extend((blocks > 0.5).then_some((blocks, shape.block)));
             demand.is_any_costly |= shape.is_costly;
             demand.is_any_supplied |= shape.is_supplied;
         }
@@ -109,6 +110,9 @@ impl Policy {
             return Width { is_inline: true, chunk_bytes, total, ..narrowest };
         }
 
+        if spare_bytes < self.slot_bytes(1) {
+            return narrowest;
+        }
         let cost =
             |width: &Width| width.total.bytes(page_bytes) - narrowest.total.bytes(page_bytes);
         // The kernel already reads ahead on a connection.
@@ -164,8 +168,9 @@ impl Policy {
         // covers some of that, and is all that a merge of one slab at a time has.
         let held_bytes = if slots == 1 { 0 } else { (slots + 2) * slab_bytes };
         let held_share = (held_bytes as f32 / demand.raw_bytes as f32).min(1.0);
+        let blocks = if slots == 1 { &[][..] } else { &demand.blocks };
         let [pages, heap_bytes] =
-            demand.blocks.iter().fold([0.0; 2], |[pages, heap_bytes], (blocks, weight)| {
+            blocks.iter().fold([0.0; 2], |[pages, heap_bytes], (blocks, weight)| {
                 let more = (blocks * held_share - 0.5).max(0.0);
                 [pages + more * weight.pages as f32, heap_bytes + more * weight.heap_bytes as f32]
             });

@@ -212,6 +212,11 @@ impl Caller {
             Error::Congested { .. } => {
                 spec.one_pass == OnePass::Auto && spec.hosts.iter().any(|host| host.loses_packets)
             }
+            // The time for retries runs on while a fetch waits for its part of a lowered budget.
+            Error::Fetch { .. } => {
+                run.node.lowest_bytes() < run.node.limits.memory_bytes
+                    && spec.hosts.iter().any(|host| host.mishaps > 0)
+            }
             Error::ServerFull { .. } => spec.one_pass == OnePass::Auto,
             Error::Cancelled if matches!(spec.habit, Habit::CancelsAt(_)) => true,
             Error::Combiner(_) => spec.combiner == Some(Combiner::Fails),

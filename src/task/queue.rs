@@ -16,6 +16,8 @@ use event_listener::Event;
 struct Queue<T> {
     items: ArrayQueue<T>,
     receiver: AtomicWaker,
+    /// Set by the receiver before it sleeps. While it is busy, senders only read this.
+    is_item_wanted: AtomicBool,
     senders: AtomicUsize,
     is_closed: AtomicBool,
     /// Set by a sender before it sleeps on `has_room`.
@@ -29,6 +31,7 @@ pub fn bounded<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
     let queue = Arc::new(Queue {
         items: ArrayQueue::new(capacity),
         receiver: AtomicWaker::new(),
+        is_item_wanted: AtomicBool::new(false),
         senders: AtomicUsize::new(1),
         is_closed: AtomicBool::new(false),
         is_room_wanted: AtomicBool::new(false),
@@ -65,7 +68,13 @@ impl<T> Sender<T> {
             while self.0.items.pop().is_some() {}
             return Ok(());
         }
-        pushed.map(|()| self.0.receiver.wake())
+        if pushed.is_ok()
+            && self.0.is_item_wanted.load(Relaxed)
+            && self.0.is_item_wanted.swap(false, SeqCst)
+        {
+            self.0.receiver.wake();
+        }
+        pushed
     }
 
     /// Completes once the receiver has closed the queue.
@@ -107,6 +116,9 @@ impl<T> Receiver<T> {
             return Poll::Ready(Some(item));
         }
         self.0.receiver.register(cx.waker());
+        self.0.is_item_wanted.store(true, SeqCst);
+        // With the fence in `try_send`: either this sees the item, or that sees the flag.
+        fence(SeqCst);
         let has_senders = self.0.senders.load(SeqCst) > 0;
         match self.pop() {
             None if has_senders => Poll::Pending,
