@@ -125,7 +125,7 @@ class Bench:
     def commands(self, argvs: Sequence[Argv], runs: int, *, to_file: bool) -> list[Measurement]:
         """Measure ways to run `ringmerge reduce`, in turns. A warm-up run takes the digests."""
         output = self.work / "output"
-        flags = [
+        flags: Argv = [
             *(self.job, "--partition", "0", "--from", ",".join(self.hosts)),
             *("--memory", f"{self.workload.memory_mib}m", "--scratch", self.work),
             *("--reducer", "identity" if to_file else self.workload.reducer),
