@@ -163,7 +163,7 @@ impl Ledger {
             lacks(wanted(Use::FirstData) + wanted(Use::Inbox) + wanted(Use::Pinned), free),
             lacks(wanted(Use::Pass), free + pass),
             lacks(wanted(Use::Transit) - transit, free),
-            lacks(wanted(Use::Record) - record, free),
+            lacks(wanted(Use::Record) - (record - self.record_reserve_of_oldest()).max(0), free),
         ];
         lacking.into_iter().fold(if self.limits.can_spill { -free } else { 0 }, i64::max)
     }
@@ -194,14 +194,18 @@ impl Ledger {
             }
             Use::Pinned => free.min(self.pinnable(id) - held.pinned - held.data),
             Use::Record => {
-                let (&oldest, held) = self.holdings.first_key_value().expect("the reduce is open");
-                let own_reserve =
-                    (limits.record_reserves - 1) * limits.record_bytes_in(self.memory_bytes);
-                let not_ours =
-                    if id == oldest { 0 } else { (own_reserve as i64 - held.record).max(0) };
+                let is_oldest = self.holdings.keys().next() == Some(&id);
+                let not_ours = if is_oldest { 0 } else { self.record_reserve_of_oldest() };
                 (record - not_ours).max(0) + free.max(0)
             }
         }
+    }
+
+    /// The unused part of the record reserve that only the oldest reduce may take.
+    fn record_reserve_of_oldest(&self) -> i64 {
+        let limits = &self.limits;
+        let reserve = (limits.record_reserves - 1) * limits.record_bytes_in(self.memory_bytes);
+        (reserve as i64 - self.holdings.values().next().map_or(0, |held| held.record)).max(0)
     }
 
     /// What is neither held nor reserved. It is negative only under a lowered budget.
@@ -368,6 +372,17 @@ mod tests {
         assert!(ledger.try_charge(third, Use::Record, 8 * MIB));
         assert!(!ledger.try_charge(second, Use::Record, 1));
         assert!(ledger.try_charge(first, Use::Record, 8 * MIB));
+    }
+
+    #[test]
+    fn data_is_spilled_for_a_record_that_cannot_have_the_reserve_of_the_oldest() {
+        let mut ledger = Ledger::new(Limits::new(64 * MIB, 3, 1, None, 1 << 16).unwrap());
+        let [_, second, third] = [(); 3].map(|()| ledger.open().unwrap());
+        assert!(ledger.try_charge(second, Use::Record, 8 * MIB));
+        assert!(ledger.try_charge(third, Use::FirstData, ledger.free() as u64));
+        assert!(!ledger.try_charge(third, Use::Record, 8 * MIB));
+        *ledger.wanted(Use::Record) += 8 * MIB as i64;
+        assert_eq!(ledger.missing(), 8 * MIB as i64);
     }
 
     #[test]
