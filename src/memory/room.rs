@@ -94,7 +94,7 @@ impl Ledger {
             widening: bytes(if is_shared {
                 unpinned / 3 / (large_readers + 1).pow(2)
             } else {
-                pool
+                pool / limits.shares as i64
             }),
             record: limits.record_bytes_in(self.memory_bytes)
                 + bytes(pool - self.totals.held.pinned - self.totals.settled_data),

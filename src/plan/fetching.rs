@@ -52,7 +52,7 @@ impl Planner {
         let plan = self.merge(
             Kind::DiskToDisk,
             "runs outnumber the fan-in",
-            self.smallest(DISK).skip(first).take(fan_in),
+            runs.iter().skip(first).take(fan_in).map(|&(_, id)| id),
             room.work,
         )?;
         (plan.inputs.len() > fan_in / 2).then_some(plan)

@@ -45,6 +45,8 @@ pub(crate) struct Planner {
     stored_bytes: u64,
     raw_bytes: u64,
     has_spilled: bool,
+    /// Whether a pass over runs has had to take a supply.
+    has_merged_supply: bool,
     /// Whether the caller has asked for the result. Until then, all that is resident can be spilled.
     is_read: bool,
     /// The idle segments that hold a connection, and whether a server needs those back.
@@ -75,6 +77,7 @@ impl Planner {
             stored_bytes: 0,
             raw_bytes: 0,
             has_spilled: false,
+            has_merged_supply: false,
             is_read: false,
             connected: BTreeSet::new(),
             is_server_full: false,
@@ -138,6 +141,7 @@ impl Planner {
             let shape = self.idle.remove(id).expect("a plan's inputs are idle");
             self.by_size[usize::from(shape.on_disk)].remove(&(shape.raw_bytes, *id));
             self.connected.remove(id);
+            self.has_merged_supply |= shape.is_supplied && plan.kind == Kind::DiskToDisk;
             self.tiny_segments -= usize::from(self.policy.is_tiny(&shape));
         }
         self.running[usize::from(plan.kind == Kind::DiskToDisk)] += 1;
@@ -202,7 +206,13 @@ impl Planner {
         self.running != [0; 2]
     }
 
+    /// The length of a supply is unknown. Supplies come last, so that they stay off scratch. Once one
+    /// has had to be merged they come first, or one run would be rewritten for each of the others.
     fn smallest(&self, side: usize) -> impl Iterator<Item = SegmentId> + Clone {
-        self.by_size[side].iter().map(|&(_, id)| id)
+        let ids = self.by_size[side].iter().map(|&(_, id)| id);
+        let are_first = side == DISK && self.has_merged_supply;
+        let is_first = move |id: &SegmentId| are_first && self.idle[id].is_supplied;
+        let first = are_first.then(|| ids.clone().filter(is_first));
+        first.into_iter().flatten().chain(ids.filter(move |id| !is_first(id)))
     }
 }

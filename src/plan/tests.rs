@@ -91,7 +91,8 @@ impl Rig {
         self.planner.handle_start(plan);
         let inputs: Vec<_> =
             plan.inputs.iter().map(|id| self.segments.remove(id).unwrap().0).collect();
-        let raw_bytes = inputs.iter().map(|shape| shape.raw_bytes).sum();
+        let real_bytes = |shape: &Shape| if shape.is_supplied { MIB } else { shape.raw_bytes };
+        let raw_bytes = inputs.iter().map(real_bytes).sum();
         let (resident_bytes, written_bytes) = match plan.kind {
             Kind::Evict => {
                 let bytes = plan.freed_bytes.next_multiple_of(self.page_bytes());
@@ -304,4 +305,15 @@ fn decoders_that_do_not_fit_side_by_side_are_run_one_at_a_time() {
 
     let rig = with_decoders(16 * MIB);
     assert!(matches!(rig.planner.poll_step(&rig.account.room()), Step::TooLarge { .. }));
+}
+
+#[test]
+fn supplies_that_are_shorter_than_expected_are_merged_in_a_balanced_tree() {
+    let mut rig = Rig::new(256 * MIB, 256, 2);
+    for _ in 0..256 {
+        let (shape, charge) = rig.segment(1024 * MIB, 0);
+        rig.add((Shape { is_supplied: true, ..shape }, charge));
+    }
+    rig.finish();
+    assert_eq!(rig.written_bytes, least_written_bytes(&[MIB; 256], 2));
 }
