@@ -44,8 +44,9 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `net` | The shuffle protocol: `Source::shuffle` and the `serve` module. |
+//! | `tls` | TLS for that protocol, with `rustls`. Your program enables one of its providers. |
 //! | `zstd` | The Zstandard codec, which needs a C compiler. |
-//! | `cli` | The `ringmerge` command. |
+//! | `cli` | The `ringmerge` command, which needs a C compiler too. |
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!(
@@ -90,11 +91,16 @@ pub use fetch::{Lengths, MapWriter, OnePass};
 #[cfg(feature = "net")]
 pub use format::shuffle::HmacAlgorithm;
 pub use kernel::{Cursor, Items, Merge, MergeError, Merged, Order};
+#[doc(hidden)]
+pub use merge::foreign;
 pub use merge::{Emitter, Record};
 pub use node::{Inputs, IoMode, Job, Node, NodeBuilder, Sorter, Source};
 pub use reduce::control::Control;
 pub use reduce::folds::Folds;
 pub use reduce::groups::{Group, Groups};
 pub use report::{Progress, Snapshot};
+#[cfg(feature = "tls")]
+#[doc(no_inline)]
+pub use rustls;
 pub use sort::SortWriter;
 pub use supply::Outlet;

@@ -8,7 +8,7 @@ use crc32fast::Hasher;
 
 use super::{Arrival, Intake};
 use crate::error::{Damage, Error, Result};
-use crate::format::{Codec, Decoder, IndexEntry, ifile};
+use crate::format::{CIPHER_PREFIX_BYTES, Codec, Decoder, IndexEntry, KeyStream, ifile};
 use crate::io::{FileRange, Keep, Piece, Spool};
 use crate::memory::Page;
 use crate::merge::{Layout, Segment};
@@ -61,6 +61,13 @@ impl From<IndexEntry> for Lengths {
 }
 
 impl Lengths {
+    /// The lengths of an encrypted segment, less what comes before it.
+    pub(super) fn without_prefix(self) -> Result<Self, Refusal> {
+        let less =
+            |bytes: u64| bytes.checked_sub(CIPHER_PREFIX_BYTES as u64).ok_or_else(|| self.damage());
+        Ok(Self { stored_bytes: less(self.stored_bytes)?, raw_bytes: less(self.raw_bytes)? })
+    }
+
     /// The bytes before the checksum.
     pub(super) fn body_bytes(self, codec: Codec) -> Result<u64, Refusal> {
         let body_bytes = self.stored_bytes.checked_sub(CHECKSUM_BYTES).filter(|&bytes| bytes > 0);
@@ -107,6 +114,8 @@ pub(super) struct Landing {
     hasher: Hasher,
     /// The start of the body, once its first page has left.
     head: Option<Vec<u8>>,
+    /// Decrypts the body and then its checksum.
+    key_stream: Option<KeyStream>,
     spool: Spool,
     meter: Meter,
     intake: Arc<Intake>,
@@ -136,10 +145,15 @@ impl Landing {
             page_hasher: Hasher::new(),
             hasher: Hasher::new(),
             head: None,
+            key_stream: None,
             spool,
             meter: meter.clone(),
             intake,
         }
+    }
+
+    pub fn decrypting(self, key_stream: Option<KeyStream>) -> Self {
+        Self { key_stream, ..self }
     }
 
     pub fn leave_overflow_in(&mut self, range: FileRange) {
@@ -192,9 +206,12 @@ impl Landing {
     pub async fn finish(
         mut self,
         lengths: Lengths,
-        checksum: Option<[u8; 4]>,
+        mut checksum: Option<[u8; 4]>,
     ) -> Result<Arrival, Refusal> {
         self.hash();
+        if let Some((decrypt, checksum)) = self.key_stream.as_mut().zip(checksum.as_mut()) {
+            decrypt(checksum);
+        }
         let last_checksum = self.end_page();
         let Self { map, page, hasher, head, mut spool, meter, intake, .. } = self;
         let mut codec = intake.rules.codec;
@@ -233,10 +250,13 @@ impl Landing {
         Ok(lengths.arrival(map, codec, &head, pieces))
     }
 
+    /// Decrypts and hashes what the page has gained.
     fn hash(&mut self) {
-        if let Some(page) = &self.page {
-            self.page_hasher.update(&page.as_ref()[self.hashed_bytes..]);
-            self.hashed_bytes = page.len();
+        if let Some(page) = &mut self.page {
+            let gained = std::mem::replace(&mut self.hashed_bytes, page.len())..page.len();
+            let gained = &mut page.whole()[gained];
+            self.key_stream.iter_mut().for_each(|decrypt| decrypt(gained));
+            self.page_hasher.update(gained);
         }
     }
 

@@ -21,7 +21,7 @@ use super::one_pass::HEAD_BYTES;
 use super::{Arrival, Feed, Intake, Landing, Refusal};
 use crate::error::{Damage, Error, Result};
 use crate::format::index::IndexFile;
-use crate::format::{Codec, IndexEntry};
+use crate::format::{CIPHER_PREFIX_BYTES, CipherKey, Codec, IndexEntry};
 use crate::io::{Disk, DiskFile, FileRange, Piece, Pulled};
 use crate::merge::{Layout, Segment};
 use crate::report::{Latency, Meter, Staged};
@@ -123,9 +123,14 @@ impl Loader<'_> {
         entry.ok_or_else(|| damaged(Damage::NoPartition { partition, partitions }))
     }
 
-    async fn file(&self, path: &Path, entry: IndexEntry) -> Result<Arrival, Refusal> {
+    async fn file(&self, path: &Path, mut entry: IndexEntry) -> Result<Arrival, Refusal> {
         let unreadable = |cause| self.unreadable(path, cause);
-        let lengths = Lengths::from(entry);
+        let (mut lengths, cipher_key) =
+            (Lengths::from(entry), self.intake.rules.cipher_key.as_ref());
+        if cipher_key.is_some() {
+            lengths = lengths.without_prefix()?;
+            entry.offset = entry.offset.saturating_add(CIPHER_PREFIX_BYTES as u64);
+        }
         let body_bytes = lengths.body_bytes(self.intake.rules.codec)?;
         let file =
             Arc::new(DiskFile::buffered(File::open(path).map_err(unreadable)?, path.to_owned()));
@@ -169,7 +174,12 @@ impl Loader<'_> {
 
         let mut landing =
             Landing::sized(Arc::clone(&self.intake), self.map, body_bytes, self.meter).await;
-        if let Some(permit) = self.open_files.try_acquire_arc() {
+        if let Some(key) = cipher_key {
+            let (mut prefix, offset) =
+                ([0; CIPHER_PREFIX_BYTES], entry.offset - CIPHER_PREFIX_BYTES as u64);
+            file.file.read_exact_at(&mut prefix, offset).map_err(unreadable)?;
+            landing = landing.decrypting(Some(key.segment_stream(&prefix)));
+        } else if let Some(permit) = self.open_files.try_acquire_arc() {
             landing.leave_overflow_in(FileRange::new(
                 self.map,
                 Arc::clone(&file),
@@ -196,6 +206,9 @@ impl Loader<'_> {
     async fn buffer(&self, mut bytes: Bytes, raw_bytes: u64) -> Result<Arrival, Refusal> {
         let (codec, lengths) =
             (self.intake.rules.codec, Lengths { stored_bytes: bytes.len() as u64, raw_bytes });
+        if let Some(key) = &self.intake.rules.cipher_key {
+            return self.encrypted_buffer(&bytes, lengths.without_prefix()?, key).await;
+        }
         let checksum = bytes.split_off(lengths.body_bytes(codec)? as usize);
         let mut hasher = crc32fast::Hasher::new();
         for turn in bytes.chunks(TURN_BYTES) {
@@ -209,6 +222,26 @@ impl Loader<'_> {
         let blocks = bytes.chunks(self.intake.rules.limits.record_bytes_max as usize);
         let pieces = blocks.map(|block| Piece::Buffer(bytes.slice_ref(block))).collect();
         Ok(lengths.arrival(self.map, codec, &bytes, pieces))
+    }
+
+    /// The caller's buffer cannot be decrypted where it is, so it is staged.
+    async fn encrypted_buffer(
+        &self,
+        bytes: &[u8],
+        lengths: Lengths,
+        key: &CipherKey,
+    ) -> Result<Arrival, Refusal> {
+        let body_bytes = lengths.body_bytes(self.intake.rules.codec)?;
+        let (prefix, rest) = bytes.split_first_chunk().expect("the lengths have been checked");
+        let (body, checksum) = rest.split_last_chunk().expect("the lengths have been checked");
+        let landing =
+            Landing::sized(Arc::clone(&self.intake), self.map, body_bytes, self.meter).await;
+        let mut landing = landing.decrypting(Some(key.segment_stream(prefix)));
+        for turn in body.chunks(TURN_BYTES) {
+            landing.write(turn).await?;
+            yield_now().await;
+        }
+        landing.finish(lengths, Some(*checksum)).await
     }
 
     /// Stages a run that is smaller than the pages that it would be read through.

@@ -11,7 +11,7 @@ use super::landing::{CHECKSUM_BYTES, DECODED_BYTES_MAX, Lengths, decode_small};
 use super::one_pass::HEAD_BYTES;
 use super::{Feed, Refusal};
 use crate::error::{Damage, Error, Result};
-use crate::format::{Codec, ifile};
+use crate::format::{CIPHER_PREFIX_BYTES, Codec, ifile};
 use crate::merge::HEADER_BYTES_MAX;
 
 /// What a writer gathers before it touches the node's memory.
@@ -201,7 +201,7 @@ impl Drop for Delivery {
 pub(crate) async fn read_from(
     map: u32,
     mut reader: impl AsyncRead + Unpin,
-    lengths: Lengths,
+    mut lengths: Lengths,
     feed: &Feed,
     drafts: &Arc<Drafts>,
 ) -> Result<()> {
@@ -210,12 +210,20 @@ pub(crate) async fn read_from(
     let receive = async {
         let unreadable = |cause| Error::Unreadable { map, from: FROM.into(), cause };
         let rules = Arc::clone(&feed.intake().await.rules);
+        let mut key_stream = None;
+        if let Some(key) = &rules.cipher_key {
+            let mut prefix = [0; CIPHER_PREFIX_BYTES];
+            lengths = lengths.without_prefix()?;
+            reader.read_exact(&mut prefix).await.map_err(unreadable)?;
+            key_stream = Some(key.segment_stream(&prefix));
+        }
         let mut left_bytes = lengths.body_bytes(rules.codec)?;
         let (mut buffer, mut head, mut hasher) = (Vec::new(), Vec::new(), crc32fast::Hasher::new());
         let is_small = left_bytes.max(lengths.raw_bytes) <= DECODED_BYTES_MAX;
         loop {
             buffer.resize(left_bytes.min(DECODED_BYTES_MAX) as usize, 0);
             reader.read_exact(&mut buffer).await.map_err(unreadable)?;
+            key_stream.iter_mut().for_each(|decrypt| decrypt(&mut buffer));
             hasher.update(&buffer);
             head.extend(buffer.iter().take(HEAD_BYTES - head.len()));
             left_bytes -= buffer.len() as u64;
@@ -227,6 +235,7 @@ pub(crate) async fn read_from(
         }
         let mut checksum = [0; CHECKSUM_BYTES as usize];
         reader.read_exact(&mut checksum).await.map_err(unreadable)?;
+        key_stream.iter_mut().for_each(|decrypt| decrypt(&mut checksum));
         if checksum != hasher.finalize().to_be_bytes() {
             return Err(Refusal::Damaged(Damage::Checksum));
         }

@@ -3,6 +3,7 @@
 //! Every parser here takes bytes from the outside world. None panics on them, and none allocates
 //! what a length field claims before checking it against a limit.
 
+mod cipher;
 mod codec;
 mod error;
 #[doc(hidden)]
@@ -24,6 +25,7 @@ mod signature;
 pub mod vint;
 mod writable;
 
+pub(crate) use cipher::{CIPHER_PREFIX_BYTES, CipherKey, KeyStream};
 pub use codec::Codec;
 pub(crate) use codec::{Compression, Compressor, Encoder, Joiner, StreamCompressor};
 #[doc(hidden)]

@@ -130,6 +130,10 @@ pub fn parse_reply(
     bytes: &[u8],
     expected_reply_hash: &str,
 ) -> Result<Option<(Reply, usize)>, FormatError> {
+    // A record that holds an alert.
+    if bytes.starts_with(&[21, 3]) {
+        return Err(FormatError::Reply("the server uses TLS, and this client does not".into()));
+    }
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut head = httparse::Response::new(&mut headers);
     let head_bytes = match head.parse(&bytes[..bytes.len().min(HEAD_BYTES_MAX)]) {

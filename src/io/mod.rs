@@ -15,6 +15,8 @@ mod scratch;
 mod spool;
 mod stream;
 mod throttle;
+#[cfg(feature = "net")]
+mod tls;
 
 pub(crate) use appender::Appender;
 pub(crate) use evict::{evict, last_resident};
@@ -29,3 +31,5 @@ pub(crate) use scratch::{Scratch, Unusable};
 pub(crate) use spool::{Keep, Spool};
 #[cfg(feature = "net")]
 pub(crate) use stream::{PageRequests, Stream};
+#[cfg(feature = "net")]
+pub(crate) use tls::{Duplex, Tls};

@@ -1,6 +1,7 @@
 //! One read or write of a page, from its request to its reply, on either back end.
 //!
 //! Checksums are checked here, and taken if a page has none yet, so they cost the merges nothing.
+//! Scratch is encrypted here too.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -137,6 +138,7 @@ impl Operation {
             let checksum = checksum.unwrap_or_else(|| crc32fast::hash(self.page.as_ref()));
             *self.page.trailer() = slot.seal(checksum);
             slot.allocate_blocks();
+            self.apply_cipher();
         }
         Some(self)
     }
@@ -188,6 +190,10 @@ impl Operation {
             Err(error) => Err(error),
         };
 
+        if is_write && result.is_err() {
+            // The page may be written again, to another place.
+            self.apply_cipher();
+        }
         let Self { action, page, done_bytes, since, reply } = self;
         metrics.io_queue_depth.subtract(1);
         metrics.record(if is_write { Latency::Write } else { Latency::Read }, since.elapsed());
@@ -218,7 +224,18 @@ impl Operation {
         self.page.leak();
     }
 
+    /// The padding is covered too, since it holds whatever the page had before.
+    fn apply_cipher(&mut self) {
+        if let Action::Write(slot, _) | Action::Read(slot) = &self.action {
+            let stored_bytes = slot.file().sealed_bytes(self.page.len());
+            slot.apply_cipher(&mut self.page.whole()[..stored_bytes]);
+        }
+    }
+
     fn verify(&mut self) -> io::Result<()> {
+        if matches!(self.action, Action::Read(_)) {
+            self.apply_cipher();
+        }
         let Action::Read(slot) = &self.action else {
             return Ok(());
         };

@@ -13,6 +13,7 @@ use rangemap::RangeSet;
 use super::throttle::Throttle;
 use super::{Disk, DiskFile};
 use crate::error::{Error, Result};
+use crate::format::CipherKey;
 use crate::report::{Metrics, ScratchUse};
 
 /// Long enough for sequential I/O and little bookkeeping, short enough to reuse space early.
@@ -27,6 +28,7 @@ pub(crate) struct Scratch {
     unusable: Option<Unusable>,
     page_bytes: u64,
     limit_bytes: u64,
+    cipher_key: Option<CipherKey>,
     state: Mutex<State>,
     pub throttle: Throttle,
 }
@@ -36,7 +38,7 @@ struct State {
     free: Vec<RangeSet<u64>>,
     /// Volumes that have refused a write. They are the last resort until the node is next idle.
     suspect: Vec<bool>,
-    extents_made: u32,
+    extents_made: u64,
     used_pages: u64,
     peak_pages: u64,
 }
@@ -47,6 +49,7 @@ impl Scratch {
         unusable: Option<Unusable>,
         page_bytes: u64,
         limit_bytes: Option<u64>,
+        cipher_key: Option<CipherKey>,
     ) -> Arc<Self> {
         let state = Mutex::new(State {
             free: vec![RangeSet::from_iter(Some(0..u64::MAX)); volumes.len()],
@@ -60,6 +63,7 @@ impl Scratch {
             unusable,
             page_bytes,
             limit_bytes: limit_bytes.unwrap_or(u64::MAX),
+            cipher_key,
             state,
             throttle: Throttle::default(),
         })
@@ -81,7 +85,7 @@ impl Scratch {
                 cause: io::Error::other(cause.clone()),
             });
         }
-        state.extents_made = state.extents_made.wrapping_add(1);
+        state.extents_made += 1;
         let volume = (0..self.volumes.len())
             .map(|turn| (turn + state.extents_made as usize) % self.volumes.len())
             .filter(|volume| !avoid.contains(volume))
@@ -102,6 +106,10 @@ impl Scratch {
         }))
     }
 
+    pub fn is_encrypted(&self) -> bool {
+        self.cipher_key.is_some()
+    }
+
     pub(super) fn volumes(&self) -> usize {
         self.volumes.len()
     }
@@ -110,13 +118,13 @@ impl Scratch {
         self.state.lock().suspect[volume] = true;
     }
 
-    pub fn extents_made(&self) -> u32 {
+    pub fn extents_made(&self) -> u64 {
         self.state.lock().extents_made
     }
 
     /// If no space is in use, and none has been taken since there were `extents_made`, gives some of it
     /// back and says whether there is more.
-    pub fn rest(&self, extents_made: u32) -> bool {
+    pub fn rest(&self, extents_made: u64) -> bool {
         let mut state = self.state.lock();
         if state.used_pages > 0 || state.extents_made != extents_made {
             return false;
@@ -149,7 +157,7 @@ impl Drop for Scratch {
 pub(super) struct Extent {
     scratch: Arc<Scratch>,
     volume: usize,
-    serial: u32,
+    serial: u64,
     first_page: u64,
     pages: u64,
 }
@@ -214,8 +222,19 @@ impl Slot {
     /// A page's trailer: the CRC-32 of its data, mixed with the place and its tenant so that a lost or
     /// misplaced write is noticed too.
     pub(super) fn seal(&self, checksum: u32) -> [u8; 4] {
-        let place = self.extent.serial.wrapping_mul(EXTENT_PAGES_MAX as u32) + self.index as u32;
-        (checksum ^ place).to_le_bytes()
+        (checksum ^ self.serial() as u32).to_le_bytes()
+    }
+
+    /// Encrypts or decrypts all that is stored here, if the node encrypts its scratch.
+    pub(super) fn apply_cipher(&self, stored: &mut [u8]) {
+        if let Some(key) = &self.extent.scratch.cipher_key {
+            key.stream(&(u128::from(self.serial()) << 64).to_be_bytes(), 0)(stored);
+        }
+    }
+
+    /// No two pages that a node writes have the same, even where they reuse space.
+    fn serial(&self) -> u64 {
+        self.extent.serial * EXTENT_PAGES_MAX + self.index
     }
 
     pub(super) fn error(&self, cause: io::Error) -> Error {

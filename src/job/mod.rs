@@ -3,6 +3,7 @@
 //! This is the product behind the `ringmerge` command, and no part of the library's stable API.
 
 mod allowance;
+pub mod certificates;
 mod create;
 pub mod digest;
 mod dir;

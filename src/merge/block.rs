@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::record::RANK_BYTES;
+use super::record::{Entry, RANK_BYTES};
 use super::window::Credit;
 use crate::format::ifile::{self, Header, Parsed};
 use crate::kernel::prefetch;
@@ -40,6 +40,23 @@ pub(super) struct Found<'a> {
     pub header_bytes: usize,
     pub key_at: usize,
     pub end: usize,
+}
+
+impl Found<'_> {
+    /// Its entry, without a code, if it is in a slab's `block` and the order skips `prefix_bytes` of its key.
+    #[inline(always)]
+    pub fn entry(&self, block: usize, prefix_bytes: usize) -> Entry {
+        Entry {
+            sort_at: (self.key_at + prefix_bytes) as u32,
+            value_at: (self.key_at + self.key.len()) as u32,
+            end: self.end as u32,
+            rank: self.rank,
+            block: block as u32,
+            lengths_bytes: self.header_bytes as u8,
+            prefix_bytes: prefix_bytes as u8,
+            ..Entry::default()
+        }
+    }
 }
 
 impl Block {

@@ -167,17 +167,7 @@ impl Cursors<'_> {
                 code.ok_or_else(|| unsorted(last.record(bytes).key, record, self.order))?
             }
         };
-        self.scanned[cursor][0] = Entry {
-            code,
-            sort_at: (record.key_at + prefix_bytes) as u32,
-            value_at: (record.key_at + record.key.len()) as u32,
-            end: record.end as u32,
-            rank: record.rank,
-            block: block_index as u32,
-            lengths_bytes: record.header_bytes as u8,
-            prefix_bytes: prefix_bytes as u8,
-            ..Entry::default()
-        };
+        self.scanned[cursor][0] = Entry { code, ..record.entry(block_index, prefix_bytes) };
         let end = (self.ends[cursor].min(block.end()) - block.start) as usize;
         self.spans[cursor] = Span { bytes: &block.bytes, end, is_run: block.map.is_none() };
         Ok(Contender { code, head: cursor * SCANNED_LEN })

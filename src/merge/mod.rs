@@ -15,6 +15,9 @@ mod combine;
 mod cursors;
 mod cut;
 mod decode;
+pub mod foreign;
+mod foreign_slab;
+mod foreign_spill;
 mod horizon;
 mod inlet;
 mod milestone;
@@ -42,7 +45,7 @@ pub(crate) use record::{
     HEADER_BYTES_MAX, Keying, RANK_BYTES, REPEATS_MAX, RUN_END, append_rekeyed_head,
 };
 pub(crate) use relief::Relief;
-pub(crate) use rules::{Grouping, Rules};
+pub(crate) use rules::{Grouping, Rules, SharedCombiner};
 pub(crate) use run::append_to_run;
 pub(crate) use segment::{Layout, Segment};
 pub(crate) use tasks::Merger;

@@ -23,7 +23,7 @@ use crate::task::{Signal, Stage};
 /// Where a merge's tasks run.
 pub(super) enum Executor {
     Stage(Stage),
-    /// On the consumer's thread, since a merge of a few pages takes less time than waking another.
+    /// On the consumer's thread: for a merge that takes less time than waking another, or in a foreign order.
     Inline(Mutex<Vec<Boxed<()>>>),
 }
 

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::Combiner;
+use super::foreign::{ForeignCombiner, ForeignOrder};
 use super::record::{Entry, HEADER_BYTES_MAX, Keying, OWN_KEY_HEADER_BYTES, PARTITION_BYTES};
 use super::scan::Scanned;
-use crate::format::{Codec, KeyFields};
+use crate::format::{CipherKey, Codec, KeyFields};
 use crate::kernel::Order;
 use crate::memory::Limits;
-use crate::plan::{Policy, Shape, Weight};
+use crate::plan::{Kind, Policy, Shape, Weight};
 
 /// An input's task and queue, and the bookkeeping of two blocks.
 const INPUT_BYTES: u64 = 2048;
@@ -19,6 +20,8 @@ const SLAB_INPUT_BYTES: u64 = size_of::<Scanned>() as u64 + 256;
 /// Whether a key belongs to the group of the key before it.
 pub(crate) type Grouping = Arc<dyn Fn(&[u8], &[u8]) -> bool + Send + Sync>;
 
+pub(crate) type SharedCombiner = Arc<async_lock::Mutex<dyn ForeignCombiner>>;
+
 pub(crate) struct Rules {
     /// The order of the keys in blocks, and of the records' own keys. They differ if records are rekeyed.
     pub order: Order,
@@ -28,6 +31,11 @@ pub(crate) struct Rules {
     pub key_fields: Option<Arc<KeyFields>>,
     pub grouping: Option<Grouping>,
     pub combiner: Option<Combiner>,
+    /// If this is set, it merges each slab, and `order` is its comparison of two keys.
+    pub foreign_order: Option<Arc<dyn ForeignOrder>>,
+    pub foreign_combiner: Option<SharedCombiner>,
+    /// What the map outputs are encrypted with.
+    pub cipher_key: Option<CipherKey>,
     pub codec: Codec,
     pub codec_buffer_bytes: usize,
     /// The size of slabs, if the caller has chosen one.
@@ -61,6 +69,9 @@ impl Rules {
             key_fields,
             grouping: None,
             combiner: None,
+            foreign_order: None,
+            foreign_combiner: None,
+            cipher_key: None,
             codec: Codec::None,
             codec_buffer_bytes: Codec::BUFFER_BYTES,
             slab_bytes: None,
@@ -72,6 +83,17 @@ impl Rules {
     pub fn partitioned(self) -> Self {
         let order = self.own_order.of_sort_keys(PARTITION_BYTES);
         Self { order, keying: Keying::Partitioned, ..self }
+    }
+
+    /// As in Hadoop, it runs only in merges from memory to disk.
+    pub(super) fn foreign_combiner_of(&self, kind: Kind) -> Option<&SharedCombiner> {
+        self.foreign_combiner.as_ref().filter(|_| kind == Kind::MemoryToDisk)
+    }
+
+    /// Whether a plan of this kind calls foreign code, and so must run inside the reader's calls.
+    pub fn runs_on_reader(&self, kind: Kind) -> bool {
+        let compares = !matches!(kind, Kind::Evict | Kind::Stage);
+        compares && self.foreign_order.is_some() || self.foreign_combiner_of(kind).is_some()
     }
 
     /// The longest record in a run. The merge holds its start, and the reserve for long records the rest.
@@ -188,6 +210,7 @@ impl Rules {
 
     pub fn policy(&self, maps: u32, merge_factor: usize) -> Policy {
         let (page_bytes, stitch_bytes) = (self.limits.page_bytes, self.stitch_bytes() as u64);
+        let has_combiner = self.combiner.is_some() || self.foreign_combiner.is_some();
         let policy = |compresses_runs: bool| {
             let staging_bytes = self.codec.staging_bytes(self.codec_buffer_bytes) as u64;
             Policy {
@@ -197,7 +220,7 @@ impl Rules {
                 memory_fan_in: (page_bytes as usize / 256).clamp(4, 1024),
                 tiny_bytes: page_bytes / 16,
                 threads: self.limits.threads,
-                has_combiner: self.combiner.is_some(),
+                has_combiner,
                 compresses_runs,
                 slab_bytes: self.slab_bytes,
                 // The horizon, and the start of a long record or the key of the caller's group.
@@ -207,8 +230,7 @@ impl Rules {
                     + stitch_bytes
                     + staging_bytes.max(u64::from(compresses_runs) * page_bytes),
                 slab_input_bytes: SLAB_INPUT_BYTES,
-                run_writer_bytes: (u64::from(compresses_runs)
-                    + 2 * u64::from(self.combiner.is_some()))
+                run_writer_bytes: (u64::from(compresses_runs) + 2 * u64::from(has_combiner))
                     * page_bytes,
                 map_shape: self.shape(self.map_reading(true, self.codec != Codec::None), u64::MAX),
                 run_shape: self.shape(self.run_reading(true, compresses_runs), u64::MAX),

@@ -5,6 +5,8 @@
 
 use std::future::poll_fn;
 
+use futures_lite::future::yield_now;
+
 use super::combine::Combining;
 use super::pipeline::Opened;
 use super::record::{Entry, RANK_BYTES, RUN_END};
@@ -30,6 +32,7 @@ pub(super) async fn write_run(
     }
     let encoder = RunEncoder { chunks: merge.chunks(), open: None, combining, compresses };
     let mut out = RunWriter { encoder: encoder.clone(), spool, lengths: [0; 2] };
+    let is_foreign = merge.shared.rules.foreign_order.is_some();
     let mut pipeline = merge.start(encoder);
     while let Some(part) = meter.wait(Wait::Input, poll_fn(|cx| pipeline.poll_next(cx))).await? {
         match part {
@@ -50,6 +53,10 @@ pub(super) async fn write_run(
                     out.write(piece.as_ref()).await?;
                 }
             }
+        }
+        if is_foreign {
+            // This runs inside a call of the reader, which may have a timeout.
+            yield_now().await;
         }
     }
     out.write(&RUN_END).await?;

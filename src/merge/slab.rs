@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Rules;
 use super::cursors::{Extent, SlabMerge};
 use super::cut::{Slab, Slice};
+use super::foreign_slab::ForeignMerge;
 use super::horizon::{Boundary, Horizon, Search, find_disorder};
 use super::record::{Entry, Keying, PARTITION_BYTES, split_rekeyed};
 use super::scan::Scanner;
@@ -50,6 +51,20 @@ pub(super) async fn run<W: Worker>(
     }
 }
 
+enum Merge<'a> {
+    Native(SlabMerge<'a>),
+    Foreign(ForeignMerge<'a>),
+}
+
+impl Merge<'_> {
+    fn fill(&mut self, batch: &mut [Entry]) -> Result<usize> {
+        match self {
+            Self::Native(merge) => merge.fill(batch),
+            Self::Foreign(merge) => merge.fill(batch),
+        }
+    }
+}
+
 /// Sends every record but a long one at the end, which it returns.
 async fn merge<W: Worker>(
     slab: &Slab,
@@ -69,7 +84,11 @@ async fn merge<W: Worker>(
     let compares_neighbours = needs_groups && (may_be_irregular || rules.grouping.is_some());
     let repeats_max = if compares_neighbours || is_shared { 0 } else { worker.repeats_max() };
     let scanner = Scanner { repeats_max, is_rekeyed: keying.is_rekeyed() };
-    let mut merge = SlabMerge::new(blocks, &extents(slab, rules)?, scanner, &rules.order)?;
+    let extents = extents(slab, rules)?;
+    let mut merge = match &rules.foreign_order {
+        None => Merge::Native(SlabMerge::new(blocks, &extents, scanner, &rules.order)?),
+        Some(order) => Merge::Foreign(ForeignMerge::new(blocks, &extents, &**order, &rules.order)),
+    };
     let send = |part| shared.meter.wait(Wait::Output, out.send(Ok(Some(part))));
 
     let mut batch = vec![Entry::default(); rules.batch_len()];

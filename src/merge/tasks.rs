@@ -8,6 +8,7 @@ use tracing::{Instrument, Span};
 use super::combine::Combining;
 use super::cut::Frontier;
 use super::decode::Plain;
+use super::foreign_spill::write_combined;
 use super::inlet::Inlet;
 use super::pipeline::{Executor, Opened};
 use super::rekey::Rekeyer;
@@ -69,10 +70,20 @@ impl Merger {
         let combining = Combining::new(&self.rules, &self.tally);
         let merge = async {
             let merge = self.open(segments, plan.width, charge, stage, None, Span::current())?;
-            let lengths = write_run(merge, combining, plan.compresses, &mut spool, meter).await?;
-            Result::Ok((lengths, spool.finish().await?))
+            let written = match self.rules.foreign_combiner_of(plan.kind) {
+                Some(combiner) => {
+                    let combiner = &mut *combiner.lock().await;
+                    let (map, bytes) = write_combined(merge, combiner, &mut spool, meter).await?;
+                    (Layout::Plain { map }, [bytes; 2])
+                }
+                None => (
+                    Layout::Run { is_compressed: plan.compresses },
+                    write_run(merge, combining, plan.compresses, &mut spool, meter).await?,
+                ),
+            };
+            Result::Ok((written, spool.finish().await?))
         };
-        let ([raw_bytes, stored_bytes], pieces) = merge.instrument(span).await?;
+        let ((layout, [raw_bytes, stored_bytes]), pieces) = merge.instrument(span).await?;
 
         let count = |merges: &mut Merges| match plan.kind {
             Kind::DiskToDisk => {
@@ -84,7 +95,7 @@ impl Merger {
         };
         self.tally.update(|progress| count(&mut progress.merges));
         count(&mut meter.metrics().merges.lock());
-        Ok(Segment::new(Layout::Run { is_compressed: plan.compresses }, pieces, raw_bytes))
+        Ok(Segment::new(layout, pieces, raw_bytes))
     }
 
     /// Opens the final merge, whose tasks run on `stage`.
@@ -154,6 +165,10 @@ impl Merger {
                 signal,
                 Source { splitter, rekeyer, claim, inlet, is_spilled, tally, relief }.run(),
             );
+        }
+        // The inputs of a foreign order are decoded on the stage, and its slabs merged by their consumer.
+        if rules.foreign_order.is_some() && !width.is_inline {
+            executor = Executor::Inline(Default::default());
         }
         let shared = Arc::new(Shared {
             rules: Arc::clone(rules),

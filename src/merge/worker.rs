@@ -292,6 +292,11 @@ impl LongRecord {
         self.entry.rank
     }
 
+    /// The record as its caller gave it, with only the start of its value.
+    pub(super) fn start(&self) -> Record<'_> {
+        self.keying.own(self.entry.record(&self.head))
+    }
+
     pub(super) fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Piece>> {
         if self.value_bytes_left == 0 {
             return Poll::Ready(None);

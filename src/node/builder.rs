@@ -9,6 +9,7 @@ use super::engine::Queues;
 use super::machine;
 use super::{Engine, Node};
 use crate::error::{Error, Result};
+use crate::format::CipherKey;
 use crate::io::{Disk, DiskFile, DiskQueue, DiskRing, Scratch, Unusable};
 use crate::memory::Limits;
 use crate::report::{Backend, Metrics, Settings, StageName};
@@ -40,6 +41,7 @@ pub struct NodeBuilder {
     scratch_dirs: Vec<PathBuf>,
     scratch_limit_bytes: Option<u64>,
     scratch_bytes_per_second: u64,
+    encrypts_scratch: bool,
     concurrent_reduces: Option<usize>,
     are_reduces_alike: bool,
     threads: Option<usize>,
@@ -102,6 +104,13 @@ impl NodeBuilder {
     /// the rest of the process. Zero is no limit, and the default.
     pub fn scratch_rate(mut self, bytes_per_second: u64) -> Self {
         self.scratch_bytes_per_second = bytes_per_second;
+        self
+    }
+
+    /// Encrypts all scratch with AES-256 in counter mode, under a random key that never leaves the
+    /// process. Off by default.
+    pub fn encrypt_scratch(mut self, encrypts: bool) -> Self {
+        self.encrypts_scratch = encrypts;
         self
     }
 
@@ -198,7 +207,9 @@ impl NodeBuilder {
         let (disks, disk_queues): (Vec<_>, Vec<_>) =
             (0..files.len().max(1)).map(|_| Disk::new(&metrics)).unzip();
         let volumes = files.into_iter().zip(disks.clone()).collect();
-        let scratch = Scratch::new(volumes, unusable, limits.page_bytes, self.scratch_limit_bytes);
+        let key = self.encrypts_scratch.then(random_key).transpose()?;
+        let scratch =
+            Scratch::new(volumes, unusable, limits.page_bytes, self.scratch_limit_bytes, key);
         let (engine, queues) =
             Engine::new(limits, scratch, disks, machine::descriptors(), metrics)?;
 
@@ -325,6 +336,13 @@ impl NodeBuilder {
         }
         Ok((files, None))
     }
+}
+
+fn random_key() -> Result<CipherKey> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| Error::system("make a key", std::io::Error::other(cause.to_string())))?;
+    Ok(CipherKey::new(&bytes).expect("AES-256 has keys of this length"))
 }
 
 fn start_threads(

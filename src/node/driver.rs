@@ -21,7 +21,7 @@ use crate::reduce::FinalMerge;
 use crate::report::{Phase, Tally};
 use crate::supply::Nesting;
 use crate::task::queue::Receiver;
-use crate::task::{Signal, Stage};
+use crate::task::{ReaderTasks, Signal, Stage};
 
 /// The stages that merges run on.
 #[derive(Clone)]
@@ -46,6 +46,7 @@ pub(super) struct Queued {
     pub reclaims: async_channel::Sender<()>,
     pub scratch: Arc<Scratch>,
     pub stages: Stages,
+    pub reader_tasks: Weak<ReaderTasks>,
     pub signal: Arc<Signal>,
     pub tally: Arc<Tally>,
 }
@@ -109,6 +110,7 @@ impl Queued {
             finished: async_channel::unbounded(),
             merger,
             stages,
+            reader_tasks: self.reader_tasks,
         };
         let (plan, charge) = driver.merge_down().await?;
         driver.start_final(&plan, charge)
@@ -134,6 +136,7 @@ struct Driver<'a> {
     finished: (async_channel::Sender<Finished>, async_channel::Receiver<Finished>),
     merger: Merger,
     stages: Stages,
+    reader_tasks: Weak<ReaderTasks>,
 }
 
 enum Event {
@@ -312,12 +315,18 @@ impl Driver<'_> {
             if plan.kind == Kind::DiskToDisk { &self.stages.disk } else { &self.stages.memory };
         let (merger, finished, own_stage) =
             (self.merger.clone(), self.finished.0.clone(), stage.clone());
-        stage.spawn(async move {
+        let runs_on_reader = merger.rules.runs_on_reader(plan.kind);
+        let task = async move {
             let work = own_stage.meter.task(merger.run(&plan, segments, charge, &own_stage));
             if let Some(segment) = merger.signal.guard(work).await {
                 _ = finished.try_send((plan, segment));
             }
-        });
+        };
+        if runs_on_reader {
+            ReaderTasks::spawn(&self.reader_tasks, task)
+        } else {
+            stage.spawn(task)
+        }
     }
 
     fn start_final(mut self, plan: &FinalPlan, charge: Charge) -> Result<(FinalMerge, Relief)> {

@@ -15,7 +15,7 @@ use super::{Inputs, Job, Sorter};
 use crate::error::{Error, Result};
 #[cfg(feature = "net")]
 use crate::fetch::shuffle::{FetchThreads, Fetcher, Session};
-use crate::fetch::{Feed, Gate, MAPS_MAX};
+use crate::fetch::{Feed, Gate, MAPS_MAX, OnePass};
 use crate::format::{Codec, Decoder};
 use crate::io::{Disk, Scratch};
 use crate::memory::{Budget, Limits};
@@ -145,6 +145,7 @@ impl Engine {
     }
 
     pub fn sort(&self, job: &Job, is_partitioned: bool, if_full: IfFull) -> Result<Sorter> {
+        assert!(job.foreign_order.is_none(), "only a reduce can have a foreign order");
         let rules = Rules { codec: Codec::None, ..rules(job, self.limits) };
         let rules = if is_partitioned { rules.partitioned() } else { rules };
         let (Started { feed, count, rules, tally }, groups) =
@@ -160,6 +161,13 @@ impl Engine {
         if_full: IfFull,
     ) -> Result<(Started, Groups)> {
         let policy = checked_policy(&rules, maps.unwrap_or(MAPS_MAX), job.merge_factor)?;
+        if rules.cipher_key.is_some() && !self.scratch.is_encrypted() {
+            return Err(Error::Invalid(
+                "encrypted map outputs need a node that was built with encrypt_scratch(true)"
+                    .into(),
+            ));
+        }
+        let one_pass = if rules.cipher_key.is_some() { OnePass::Never } else { job.one_pass };
         let (rules, count) = (Arc::new(rules), Arc::<OnceCell<u32>>::default());
         let (signal, tally) = (Arc::new(Signal::default()), Arc::new(Tally::default()));
         tally.update(|progress| progress.maps = maps.unwrap_or(0));
@@ -199,6 +207,14 @@ impl Engine {
             session: session.map(Arc::new),
         };
         let (output, merge) = oneshot::channel();
+        let groups = Groups::new(
+            merge,
+            Arc::clone(&feed.is_read),
+            Arc::clone(&feed.nesting),
+            Arc::clone(&signal),
+            Arc::clone(&tally),
+            &self.metrics,
+        );
         let queued = Queued {
             admission,
             nesting: Arc::clone(&feed.nesting),
@@ -208,22 +224,15 @@ impl Engine {
             rules: Arc::clone(&rules),
             policy,
             count: maps.is_none().then(|| Arc::clone(&count)),
-            gate: Arc::new(Gate::new(job.one_pass, Arc::clone(&self.sources.descriptors))),
+            gate: Arc::new(Gate::new(one_pass, Arc::clone(&self.sources.descriptors))),
             intake: Arc::clone(&feed.intake),
             scratch: Arc::clone(&self.scratch),
             stages: self.stages.clone(),
-            signal: Arc::clone(&signal),
+            reader_tasks: Arc::downgrade(&groups.tasks),
+            signal,
             tally: Arc::clone(&tally),
         };
         self.plan.spawn(queued.run(arrivals, output));
-        let groups = Groups::new(
-            merge,
-            Arc::clone(&feed.is_read),
-            Arc::clone(&feed.nesting),
-            signal,
-            Arc::clone(&tally),
-            &self.metrics,
-        );
         Ok((Started { feed, count, rules, tally }, groups))
     }
 }
@@ -259,6 +268,9 @@ pub(super) fn rules(job: &Job, limits: Limits) -> Rules {
         grouping: job.grouping.clone(),
         slab_bytes: job.range_bytes.map(|bytes| bytes.clamp(limits.page_bytes, 1 << 30)),
         combiner: job.combiner.clone().filter(|_| job.order.fields().is_none()),
+        foreign_order: job.foreign_order.clone(),
+        foreign_combiner: job.foreign_combiner.clone(),
+        cipher_key: job.cipher_key.clone(),
         ..Rules::new(&job.order, limits)
     }
 }

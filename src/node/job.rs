@@ -3,12 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::error::{Error, Result};
 use crate::fetch::OnePass;
 #[cfg(feature = "net")]
 use crate::fetch::shuffle::Shuffle;
-use crate::format::Codec;
+use crate::format::{CipherKey, Codec};
 use crate::kernel::Order;
-use crate::merge::{Combiner, Emitter, Grouping, Record};
+use crate::merge::foreign::{ForeignCombiner, ForeignOrder};
+use crate::merge::{Combiner, Emitter, Grouping, Record, SharedCombiner};
 
 /// The order, codec and combiner of a reduce. One job can start any number of them.
 #[derive(Clone)]
@@ -18,6 +20,9 @@ pub struct Job {
     pub(super) codec_buffer_bytes: usize,
     pub(super) grouping: Option<Grouping>,
     pub(super) combiner: Option<Combiner>,
+    pub(super) foreign_order: Option<Arc<dyn ForeignOrder>>,
+    pub(super) foreign_combiner: Option<SharedCombiner>,
+    pub(super) cipher_key: Option<CipherKey>,
     pub(super) merge_factor: usize,
     pub(super) one_pass: OnePass,
     pub(super) range_bytes: Option<u64>,
@@ -34,12 +39,42 @@ impl Job {
             codec_buffer_bytes: Codec::BUFFER_BYTES,
             grouping: None,
             combiner: None,
+            foreign_order: None,
+            foreign_combiner: None,
+            cipher_key: None,
             merge_factor: u32::MAX as usize,
             one_pass: OnePass::Never,
             range_bytes: None,
             #[cfg(feature = "net")]
             shuffle: None,
         }
+    }
+
+    /// A job for reduces in an order that lives in another language.
+    #[doc(hidden)]
+    pub fn in_foreign_order(order: Arc<dyn ForeignOrder>) -> Self {
+        let foreign_order = Some(Arc::clone(&order));
+        Self { foreign_order, ..Self::new(Order::custom(move |a, b| order.compare(a, b))) }
+    }
+
+    /// A combiner that lives in another language. It can serve only one reduce.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn foreign_combiner(mut self, combiner: impl ForeignCombiner + 'static) -> Self {
+        self.foreign_combiner = Some(Arc::new(async_lock::Mutex::new(combiner)));
+        self
+    }
+
+    /// Says that the map outputs are encrypted with this AES key, as Hadoop's
+    /// `mapreduce.job.encrypted-intermediate-data` has it. They are then always staged, and the node must
+    /// [encrypt its scratch](crate::NodeBuilder::encrypt_scratch). A wrong key shows as a wrong checksum.
+    ///
+    /// # Errors
+    /// If the key is not of 16, 24 or 32 bytes.
+    pub fn encrypted(mut self, key: &[u8]) -> Result<Self> {
+        let problem = || format!("an AES key has 16, 24 or 32 bytes, and not {}", key.len());
+        self.cipher_key = Some(CipherKey::new(key).ok_or_else(|| Error::Invalid(problem()))?);
+        Ok(self)
     }
 
     /// The codec of the map outputs. Records pushed to a [`MapWriter`](crate::MapWriter) have none.

@@ -187,6 +187,20 @@ impl Groups {
             .map(|ready| ready.is_some())
     }
 
+    /// Waits up to `timeout` until [`next_record`](Self::next_record) would not wait, and says whether that is so.
+    #[doc(hidden)]
+    #[inline]
+    pub fn wait_record(&mut self, timeout: Duration) -> Result<bool> {
+        Ok(self.has_more_in_batch()
+            || block_for(timeout, poll_fn(|cx| self.poll_batch(cx))).transpose()?.is_some())
+    }
+
+    /// Lends the record again that the call before this one gave.
+    #[doc(hidden)]
+    pub fn same_record(&self) -> Record<'_> {
+        self.record(self.next - 1)
+    }
+
     /// Has a clone of `worker` reduce each slab on the core that merges it, and gives the results to
     /// `consume` in order. If some records have been read already, `consume` gets the others as they are.
     pub(crate) fn reduce_slabs<W: Worker>(

@@ -23,6 +23,7 @@ mod meter;
 mod pacer;
 mod reply;
 mod request;
+mod send;
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -37,6 +38,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::runtime::Runtime;
 
 use crate::format::shuffle::HmacAlgorithm;
+use crate::io::Tls;
 use catalog::Catalog;
 pub use catalog::MapFiles;
 use meter::Meter;
@@ -67,6 +69,7 @@ struct Service {
     job_id: String,
     secret: Vec<u8>,
     hmac: HmacAlgorithm,
+    tls: Option<Tls>,
     catalog: Catalog,
     keep_alive: bool,
     idle_timeout: Duration,
@@ -90,6 +93,7 @@ impl Server {
             job_id: job_id.into(),
             secret: secret.into(),
             hmac: HmacAlgorithm::default(),
+            tls: None,
             catalog: Catalog::new(Box::new(locate)),
             keep_alive: false,
             idle_timeout: Duration::from_secs(5),
@@ -134,6 +138,13 @@ impl ServerBuilder {
     /// The algorithm that requests and replies are signed with. SHA-1 by default, as in Hadoop.
     pub fn hmac(mut self, algorithm: HmacAlgorithm) -> Self {
         self.service.hmac = algorithm;
+        self
+    }
+
+    /// Speaks HTTPS, as Hadoop does under `mapreduce.shuffle.ssl.enabled`.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, config: Arc<rustls::ServerConfig>) -> Self {
+        self.service.tls = Some(Tls::server(config));
         self
     }
 

@@ -36,7 +36,7 @@ use self::disk::{Defect, Volume};
 use self::network::{Cluster, IDLE_SOCKETS_MAX, Mishap};
 use self::scenario::{Flaw, NodeSpec, Reduce, Route, Way};
 use self::world::{Actor, World};
-use crate::format::Codec;
+use crate::format::{CipherKey, Codec};
 use crate::io::{Disk, DiskQueue, Scratch};
 use crate::memory::Budget;
 use crate::node::{Engine, Queues};
@@ -231,6 +231,7 @@ impl Run {
             None,
             node.limits.page_bytes,
             node.scratch_limit_bytes,
+            CipherKey::new(&[7; 16]).filter(|_| seed.is_multiple_of(4)),
         );
         let (engine, queues) = Engine::new(
             node.limits,

@@ -22,3 +22,4 @@ mod settings;
 mod signals;
 mod streaming;
 mod support;
+mod tls;

@@ -3,6 +3,8 @@
 mod budget;
 mod callers;
 mod cancel;
+mod encryption;
+mod foreign;
 mod guest;
 mod inputs;
 mod pipeline;

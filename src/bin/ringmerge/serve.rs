@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use ringmerge::job::certificates::Certificates;
 use ringmerge::job::error::{Stdout, usage};
 use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::set;
@@ -60,6 +61,8 @@ pub struct Args {
     /// On SIGINT or SIGTERM, write the server's counters and CPU time here as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    #[command(flatten)]
+    certificates: Certificates,
 }
 
 pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
@@ -80,6 +83,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     let (secret, hmac) = (job.secret()?, job.hmac()?);
     let mut builder = Server::builder(job.id, secret, job.maps.into_lookup());
     builder = builder.hmac(hmac).keep_alive(args.keep_alive);
+    builder = set(builder, args.certificates.server()?, ServerBuilder::tls);
     builder = set(builder, args.threads, ServerBuilder::threads);
     builder = set(builder, args.rate.and_then(NonZeroU64::new), ServerBuilder::rate);
     builder = set(builder, args.max_connections, ServerBuilder::max_connections);

@@ -17,7 +17,7 @@ use super::request::{self, Stop};
 use super::scheduler::{Fault, Next, Request};
 use super::session::Session;
 use super::stream::{Origin, Stream};
-use super::{FailureKind, FetchFailure};
+use super::{FailureKind, FetchFailure, Shuffle};
 use crate::error::Result;
 use crate::fetch::one_pass::{HEAD_BYTES, Pass};
 use crate::fetch::{Arrival, Feed, Gate, Intake, Landing, Lengths, OnePass};
@@ -68,6 +68,10 @@ struct Held<S> {
 }
 
 impl Fetcher {
+    pub(super) fn settings(&self) -> &Shuffle {
+        &self.session.settings
+    }
+
     pub async fn run(self, network: impl Network) {
         let Some(Some(Held { arrival, stream, requests, descriptor })) =
             self.feed.guard(self.fetch_until_held(&network)).await
@@ -157,7 +161,13 @@ impl Fetcher {
 
         while let Some(next) = request.attempts.front() {
             let (map, ids) = (next.map, request.attempts.iter().map(|attempt| &*attempt.id));
-            let lengths = request::read_header(&mut reader, ids, settings.partition).await?;
+            let mut lengths = request::read_header(&mut reader, ids, settings.partition).await?;
+            let mut key_stream = None;
+            if let Some(key) = &intake.rules.cipher_key {
+                lengths = lengths.without_prefix()?;
+                key_stream =
+                    Some(key.segment_stream(&reader.array().await.map_err(Stop::in_body)?));
+            }
             let body_bytes = lengths.body_bytes(intake.rules.codec)?;
             let staged = match route(&mut reader, body_bytes, &intake).await? {
                 Ok(_) if !may_hold => return Err(Stop::Fault(Fault::NeedsOwnConnection)),
@@ -168,12 +178,15 @@ impl Fetcher {
             };
 
             reader.is_sparing = false;
-            let mut landing =
-                Landing::sized(Arc::clone(&intake), map, body_bytes, &self.meter).await;
+            let before_room = network.now();
+            let landing = Landing::sized(Arc::clone(&intake), map, body_bytes, &self.meter).await;
+            let (mut landing, waited) =
+                (landing.decrypting(key_stream), network.now() - before_room);
             reader.body(&mut landing, body_bytes).await.map_err(Stop::in_body)?;
-            let checksum = reader
-                .item(|bytes| Ok(bytes.first_chunk().map(|checksum| (*checksum, checksum.len()))));
-            let checksum = checksum.await.map_err(Stop::in_body)?;
+            let checksum = reader.array().await.map_err(Stop::in_body)?;
+            if let Some(on_transfer) = &settings.on_transfer {
+                on_transfer(&request.host, lengths.stored_bytes, network.now() - start - waited);
+            }
             let arrival = Arrival {
                 route: Some(Err(staged)),
                 ..landing.finish(lengths, Some(checksum)).await?

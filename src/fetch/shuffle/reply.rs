@@ -58,6 +58,10 @@ impl<'a, S: Socket> ReplyReader<'a, S> {
         }
     }
 
+    pub async fn array<const N: usize>(&mut self) -> Result<[u8; N], ReadError> {
+        self.item(|bytes| Ok(bytes.first_chunk().map(|array| (*array, N)))).await
+    }
+
     /// Moves the next `left_bytes` into `landing`.
     pub async fn body(
         &mut self,

@@ -75,9 +75,9 @@ pub(super) async fn ask<'a, N: Network>(
     is_sparing: bool,
     meter: &'a Meter,
 ) -> Result<(ReplyReader<'a, N::Socket>, bool), Stop> {
-    let keep_alive = keep_alive && settings.keep_alive && network.may_keep(host);
+    let keep_alive = keep_alive && settings.reuses_connections() && network.may_keep(host);
     let signed = sign(settings, host, attempts, keep_alive);
-    if settings.keep_alive
+    if settings.reuses_connections()
         && let Some(socket) = meter
             .wait(Wait::Network, network.reuse(host, &signed.bytes, settings.read_timeout))
             .await
@@ -121,6 +121,7 @@ async fn connect<N: Network>(
             "connect, for want of a descriptor or a thread (see ulimit)",
             cause,
         )),
+        _ if is_of_tls(&cause) => Stop::failed(FailureKind::Handshake, tls_problem(&cause), false),
         _ => Stop::failed(
             FailureKind::Connect,
             format!("cannot connect: {cause}; check that the server is running"),
@@ -129,6 +130,14 @@ async fn connect<N: Network>(
     };
     let socket = network.open(host, signed.bytes, settings.read_timeout).await;
     Ok((socket.map_err(unreachable)?, signed.reply_hash))
+}
+
+fn is_of_tls(cause: &std::io::Error) -> bool {
+    cause.kind() == std::io::ErrorKind::InvalidData
+}
+
+fn tls_problem(cause: &std::io::Error) -> String {
+    format!("TLS failed: {cause}; check both sides' certificates, and that the server uses TLS")
 }
 
 /// Reads the HTTP head, which must prove that the server knows the secret. Returns whether the
@@ -168,6 +177,10 @@ pub(super) async fn read_head(
             (FailureKind::Handshake, "it is not a MapReduce shuffle server of version 1.0.0".into())
         }
         Err(ReadError::Garbled(error)) => (FailureKind::Handshake, error.to_string()),
+        // Under TLS 1.3, a client learns only now that its certificate was refused.
+        Err(ReadError::Socket(cause)) if is_of_tls(&cause) => {
+            (FailureKind::Handshake, tls_problem(&cause))
+        }
         Err(ReadError::Socket(cause)) => {
             (FailureKind::Server, format!("no reply: {cause}; check that host's shuffle log"))
         }

@@ -1,4 +1,4 @@
-//! A fetcher thread's runtime and sockets: tokio-uring, or plain tokio where io_uring is refused.
+//! A fetcher thread's runtime and sockets: tokio-uring, or plain tokio under TLS and where io_uring is refused.
 
 use std::io;
 use std::net::Shutdown;
@@ -19,6 +19,7 @@ use super::Fetcher;
 use super::names::Names;
 use super::network::{Network, Socket};
 use super::pool::Pool;
+use crate::io::{Duplex, Tls};
 use crate::memory::Page;
 use crate::report::Backend;
 
@@ -66,12 +67,13 @@ impl FetchRuntime {
 
     /// The body of a fetcher thread.
     pub fn serve(self, fetchers: &Receiver<Fetcher>, hosts: Arc<Hosts>) {
-        let network = Sockets { hosts, uring: matches!(self, Self::Uring(_)) };
+        let uring = matches!(self, Self::Uring(_));
         let serve = async {
             let mut running = tokio::task::JoinSet::new();
             while let Ok(fetcher) = fetchers.recv().await {
                 while running.try_join_next().is_some() {}
-                running.spawn_local(fetcher.run(network.clone()));
+                let tls = fetcher.settings().tls.clone();
+                running.spawn_local(fetcher.run(Sockets { hosts: Arc::clone(&hosts), uring, tls }));
             }
             // A tokio-uring socket must be dropped while its runtime is running.
             running.shutdown().await;
@@ -83,10 +85,10 @@ impl FetchRuntime {
     }
 }
 
-#[derive(Clone)]
 struct Sockets {
     hosts: Arc<Hosts>,
     uring: bool,
+    tls: Option<Tls>,
 }
 
 impl Network for Sockets {
@@ -119,10 +121,18 @@ impl Network for Sockets {
                 }
                 stream => stream?,
             };
-            stream.write_all(&request).await.map(|()| stream)
+            let Some(tls) = &self.tls else {
+                stream.write_all(&request).await?;
+                return self.adopt(stream, self.now(), patience);
+            };
+            let fd = stream.as_raw_fd();
+            let mut stream = tls.handshake(stream, host).await?;
+            stream.write_all(&request).await?;
+            stream.flush().await?;
+            Ok(Connection::new(Stream::Tls(stream), fd, self.now(), patience))
         };
-        let stream = timeout(patience, open).await.unwrap_or_else(|_| Err(silent(patience)));
-        self.adopt(stream.inspect_err(|_| self.hosts.names.forget(host))?, self.now(), patience)
+        let connection = timeout(patience, open).await.unwrap_or_else(|_| Err(silent(patience)));
+        connection.inspect_err(|_| self.hosts.names.forget(host))
     }
 
     async fn reuse(&self, host: &str, request: &[u8], patience: Duration) -> Option<Connection> {
@@ -183,7 +193,7 @@ impl Sockets {
         opened_at: Duration,
         patience: Duration,
     ) -> io::Result<Connection> {
-        let low_water = LowWater { fd: stream.as_raw_fd(), bytes: 1 };
+        let fd = stream.as_raw_fd();
         let stream = if self.uring {
             let stream = stream.into_std()?;
             stream.set_nonblocking(false)?;
@@ -191,7 +201,7 @@ impl Sockets {
         } else {
             Stream::Epoll(stream)
         };
-        Ok(Connection { stream, low_water, patience, opened_at, is_kept: false })
+        Ok(Connection::new(stream, fd, opened_at, patience))
     }
 }
 
@@ -207,6 +217,14 @@ struct Connection {
 enum Stream {
     Uring(tokio_uring::net::TcpStream),
     Epoll(TcpStream),
+    Tls(Box<dyn Duplex>),
+}
+
+impl Connection {
+    /// `stream` owns `fd`.
+    fn new(stream: Stream, fd: RawFd, opened_at: Duration, patience: Duration) -> Self {
+        Self { stream, low_water: LowWater { fd, bytes: 1 }, patience, opened_at, is_kept: false }
+    }
 }
 
 impl Socket for Connection {
@@ -217,6 +235,8 @@ impl Socket for Connection {
         owed_bytes: u64,
     ) -> (Page, io::Result<()>) {
         let Self { stream, low_water, patience, .. } = self;
+        // Under TLS, some of what is owed may have left the kernel already.
+        let owed_bytes = if matches!(stream, Stream::Tls(_)) { 0 } else { owed_bytes };
         // In steps, so that it is not set again for each read.
         let step_bytes =
             owed_bytes.min(LOW_WATER_BYTES).checked_ilog2().map_or(1, |bits| 1 << bits);
@@ -237,7 +257,10 @@ impl Socket for Connection {
         (read.await.0, Err(silent(*patience)))
     }
 
-    fn limit_buffer(&mut self, bytes: u64) {
+    fn limit_buffer(&mut self, mut bytes: u64) {
+        if matches!(self.stream, Stream::Tls(_)) {
+            bytes = bytes.saturating_sub(Tls::BUFFER_BYTES).max(bytes / 2);
+        }
         // Setting a size turns the kernel's own tuning off, and it doubles the size for its bookkeeping.
         // A refusal only costs memory that the kernel bounds.
         if bytes < TUNED_BUFFER_BYTES {
@@ -273,6 +296,7 @@ impl Stream {
             (result, window) = match self {
                 Self::Uring(stream) => stream.read(window).await,
                 Self::Epoll(stream) => (stream.read(window.bytes()).await, window),
+                Self::Tls(stream) => (stream.read(window.bytes()).await, window),
             };
             if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {
                 let result = result.map(|len| window.page.set_len(window.page.len() + len));

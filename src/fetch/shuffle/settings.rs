@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::format::shuffle::{HmacAlgorithm, Secret};
+use crate::io::Tls;
 
 type OnFailure = Arc<dyn Fn(&FetchFailure<'_>) + Send + Sync>;
 type OnFetched = Arc<dyn Fn(u32) + Send + Sync>;
+type OnTransfer = Arc<dyn Fn(&str, u64, Duration) + Send + Sync>;
 
 /// What a [`Job`](crate::Job) needs to fetch from Hadoop's ShuffleHandler, or from a server like it.
 #[derive(Clone)]
@@ -19,9 +21,11 @@ pub struct Shuffle {
     pub(crate) read_timeout: Duration,
     pub(crate) retry_for: Duration,
     pub(super) maps_can_rerun: bool,
-    pub(super) keep_alive: bool,
+    keep_alive: bool,
+    pub(crate) tls: Option<Tls>,
     pub(super) on_failure: Option<OnFailure>,
     pub(super) on_fetched: Option<OnFetched>,
+    pub(super) on_transfer: Option<OnTransfer>,
 }
 
 impl Shuffle {
@@ -36,8 +40,10 @@ impl Shuffle {
             retry_for: Duration::from_secs(180),
             maps_can_rerun: false,
             keep_alive: true,
+            tls: None,
             on_failure: None,
             on_fetched: None,
+            on_transfer: None,
         }
     }
 
@@ -45,6 +51,15 @@ impl Shuffle {
     #[must_use]
     pub fn hmac(mut self, algorithm: HmacAlgorithm) -> Self {
         self.algorithm = algorithm;
+        self
+    }
+
+    /// Speaks HTTPS, as Hadoop does under `mapreduce.shuffle.ssl.enabled`. A certificate is checked
+    /// against the name in [`Source::shuffle`](crate::Source::shuffle). Each request has its own connection.
+    #[cfg(feature = "tls")]
+    #[must_use]
+    pub fn tls(mut self, config: Arc<rustls::ClientConfig>) -> Self {
+        self.tls = Some(Tls::client(config));
         self
     }
 
@@ -98,6 +113,23 @@ impl Shuffle {
     pub fn on_fetched(mut self, callback: impl Fn(u32) + Send + Sync + 'static) -> Self {
         self.on_fetched = Some(Arc::new(callback));
         self
+    }
+
+    /// Called for each staged map output with its host, its size, and the time that it took without any
+    /// wait for memory. It must not block.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn on_transfer(
+        mut self,
+        callback: impl Fn(&str, u64, Duration) + Send + Sync + 'static,
+    ) -> Self {
+        self.on_transfer = Some(Arc::new(callback));
+        self
+    }
+
+    /// The node's idle connections serve any reduce, so none has one reduce's TLS.
+    pub(super) fn reuses_connections(&self) -> bool {
+        self.keep_alive && self.tls.is_none()
     }
 
     pub(crate) fn secret(&self) -> Secret<'_> {

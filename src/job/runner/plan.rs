@@ -5,6 +5,7 @@
 
 use std::cmp::Ordering::Equal;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 
@@ -13,6 +14,7 @@ use super::partition_report::PartitionReport;
 use super::turns;
 use crate::format::shuffle::HmacAlgorithm;
 use crate::format::{Codec, Writable};
+use crate::job::certificates::Certificates;
 use crate::job::error::usage;
 use crate::job::properties as names;
 use crate::job::units::{local_dir, show_count};
@@ -55,6 +57,8 @@ pub struct Work {
     /// Add two digests of what the reducer was given to the report
     #[arg(long, help_heading = "Report")]
     pub digest: bool,
+    #[command(flatten)]
+    pub certificates: Certificates,
     /// Format the records that would go to stdout, and drop them.
     #[arg(skip)]
     pub discard: bool,
@@ -124,6 +128,7 @@ pub struct Servers {
     pub hosts: Vec<String>,
     pub secret: Vec<u8>,
     pub hmac: HmacAlgorithm,
+    pub tls: Option<Arc<rustls::ClientConfig>>,
     /// Whether to make sure that they have no partition beyond the job's last.
     pub checks_surplus: bool,
 }
@@ -190,17 +195,21 @@ impl Plan {
                 return Err(usage!("--partition {partition}: the job has {has}, numbered from 0"));
             }
         };
-        let servers = if work.from.is_empty() {
+        let tls = work.certificates.client()?;
+        let servers = if work.from.is_empty() && tls.is_some() {
+            return Err(usage!("--tls-ca is for --from; without that, nothing is fetched"));
+        } else if work.from.is_empty() {
             job.check_partitions(count)?;
             None
-        } else if properties.boolean(SHUFFLE_TLS)? == Some(true) {
-            return Err(usage!("{SHUFFLE_TLS} is true, and --from speaks only plain HTTP"));
+        } else if tls.is_none() && properties.boolean(SHUFFLE_TLS)? == Some(true) {
+            return Err(usage!("{SHUFFLE_TLS} is true; give --tls-ca, to check the servers"));
         } else {
             let checks_surplus = !work.servers_gave_settings && partitions.numbers().end == count;
             Some(Servers {
                 hosts: work.from.clone(),
                 secret: job.secret()?,
                 hmac: job.hmac()?,
+                tls,
                 checks_surplus,
             })
         };

@@ -227,6 +227,7 @@ impl Run<'_> {
     fn shuffle(&self, servers: &Servers, partition: u32) -> Shuffle {
         let shuffle =
             Shuffle::new(&self.plan.job.id, partition, servers.secret.clone()).hmac(servers.hmac);
+        let shuffle = set(shuffle, servers.tls.clone(), Shuffle::tls);
         let shuffle = set(shuffle, self.tuning.read_timeout, Shuffle::read_timeout);
         set(shuffle, self.tuning.retry_for, Shuffle::retry_for)
     }

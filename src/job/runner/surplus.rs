@@ -88,10 +88,15 @@ async fn ask_until_answered(shuffle: Shuffle, host: String, attempt: String) -> 
 
 async fn ask(shuffle: &Shuffle, host: &str, attempt: &str) -> io::Result<Answer> {
     let Shuffle { job_id, partition, .. } = shuffle;
-    let mut stream = TcpStream::connect(host).await?;
+    let stream = TcpStream::connect(host).await?;
     let port = stream.peer_addr()?.port();
+    let mut stream = match &shuffle.tls {
+        Some(tls) => tls.handshake(stream, host).await?,
+        None => Box::new(stream),
+    };
     let request = shuffle::request(host, port, shuffle.secret(), job_id, *partition, &[attempt]);
     stream.write_all(&request.bytes).await?;
+    stream.flush().await?;
 
     // Both parsers refuse what is too long, which bounds this.
     let mut bytes = Vec::with_capacity(shuffle::HEAD_BYTES_MAX);

@@ -1,0 +1,118 @@
+//! The PEM files with which `serve` and `reduce --from` use TLS.
+
+use std::fmt::Display;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+use super::error::usage;
+use super::text_file;
+
+/// Several times a system's whole list of authorities.
+const FILE_BYTES_MAX: u64 = 1 << 20;
+
+#[derive(Clone, Default, clap::Args)]
+pub struct Certificates {
+    /// Use TLS, and trust a peer only if one of the certificates in this PEM file vouches for it
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    pub tls_ca: Option<PathBuf>,
+    /// Use TLS, and show the peer this PEM chain, our own certificate first
+    #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "TLS")]
+    pub tls_cert: Option<PathBuf>,
+    /// That certificate's private key, in PEM and without a password
+    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "TLS")]
+    pub tls_key: Option<PathBuf>,
+}
+
+type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+
+impl Certificates {
+    /// `None` if no flag asks for TLS.
+    pub fn client(&self) -> Result<Option<Arc<ClientConfig>>> {
+        let (roots, identity) = match (self.roots()?, self.identity()?) {
+            (Some(roots), identity) => (roots, identity),
+            (None, Some(_)) => {
+                return Err(usage!("--tls-cert needs --tls-ca, to check the servers"));
+            }
+            (None, None) => return Ok(None),
+        };
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots);
+        Ok(Some(Arc::new(match identity {
+            Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(mismatch)?,
+            None => builder.with_no_client_auth(),
+        })))
+    }
+
+    /// `None` if no flag asks for TLS.
+    pub fn server(&self) -> Result<Option<Arc<ServerConfig>>> {
+        let (roots, (chain, key)) = match (self.roots()?, self.identity()?) {
+            (roots, Some(identity)) => (roots, identity),
+            (Some(_), None) => {
+                return Err(usage!("a server needs --tls-cert and --tls-key for TLS"));
+            }
+            (None, None) => return Ok(None),
+        };
+        let clients = match roots {
+            Some(roots) => {
+                WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).build()?
+            }
+            None => WebPkiClientVerifier::no_client_auth(),
+        };
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(clients);
+        Ok(Some(Arc::new(builder.with_single_cert(chain, key).map_err(mismatch)?)))
+    }
+
+    fn roots(&self) -> Result<Option<RootCertStore>> {
+        let Some(path) = &self.tls_ca else { return Ok(None) };
+        let mut roots = RootCertStore::empty();
+        for certificate in read_pem("--tls-ca", path, "certificate")? {
+            roots.add(certificate).map_err(|cause| wrong("--tls-ca", path, &cause))?;
+        }
+        Ok(Some(roots))
+    }
+
+    fn identity(&self) -> Result<Option<Identity>> {
+        let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) else { return Ok(None) };
+        let key = read_pem("--tls-key", key, "private key without a password")?.swap_remove(0);
+        Ok(Some((read_pem("--tls-cert", chain, "certificate")?, key)))
+    }
+}
+
+#[expect(deprecated, reason = "ring lacks only post-quantum key exchange, as Hadoop does")]
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
+/// At least one item. The parser's own errors are left out, since they can quote a line of a key.
+fn read_pem<T: PemObject>(flag: &str, path: &Path, what: &str) -> Result<Vec<T>> {
+    let mut text = Vec::new();
+    text_file::open(path)
+        .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut text))
+        .map_err(|cause| wrong(flag, path, &cause))?;
+    if text.len() as u64 > FILE_BYTES_MAX {
+        return Err(wrong(flag, path, &"it is larger than 1 MiB"));
+    }
+    match T::pem_slice_iter(&text).collect::<Result<Vec<_>, _>>() {
+        Ok(items) if items.is_empty() => Err(wrong(flag, path, &format!("it has no PEM {what}"))),
+        Ok(items) => Ok(items),
+        Err(_) => Err(wrong(flag, path, &"its PEM is damaged or cut short")),
+    }
+}
+
+fn wrong(flag: &str, path: &Path, problem: &dyn Display) -> anyhow::Error {
+    usage!("{flag} {}: {problem}", path.display())
+}
+
+fn mismatch(cause: rustls::Error) -> anyhow::Error {
+    usage!("--tls-cert and --tls-key cannot be used together: {cause}")
+}
