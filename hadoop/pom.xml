@@ -21,7 +21,7 @@
     <maven.compiler.testRelease>17</maven.compiler.testRelease>
     <hadoop.version>3.5.0</hadoop.version>
     <!-- Where cargo left the JNI library; scripts/build-plugin sets it. -->
-    <native.directory>${project.basedir}/../target/release</native.directory>
+    <native.directory>${project.basedir}/../target/plugin/release</native.directory>
     <!-- These need scripts/private-network. -->
     <excludedGroups>cluster,releases</excludedGroups>
   </properties>

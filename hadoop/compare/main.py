@@ -86,7 +86,7 @@ def _measure(bench: sides.Bench, rows: list[Row], args: argparse.Namespace) -> I
         ]
         timed.update(zip(chosen, bench.commands(argvs, args.runs, to_file=to_file), strict=True))
     for row in rows:
-        ours = bench.plugin(args.passes) if row.plugin else timed[row]
+        ours = timed.get(row) or bench.plugin(args.passes, own_comparator=row.own_comparator)
         if row.to_file not in stock:
             stock[row.to_file] = bench.stock(args.passes, to_file=row.to_file)
         theirs = stock[row.to_file]

@@ -47,6 +47,7 @@ class Row:
     flags: tuple[str, ...] = ()
     to_file: bool = False
     plugin: bool = False
+    own_comparator: bool = False
 
 
 ROWS = [
@@ -61,6 +62,12 @@ ROWS = [
         flags=("--one-pass", "never", "--io", "sync"),
     ),
     Row("plugin", "The plugin, under a Java reducer", ("fits", "spills", "words"), plugin=True),
+    Row(
+        "comparator",
+        "The plugin, on keys that only the job's own comparator can order",
+        plugin=True,
+        own_comparator=True,
+    ),
 ]
 
 

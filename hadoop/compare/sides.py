@@ -109,7 +109,7 @@ class Bench:
             text.unlink()
         return result
 
-    def plugin(self, passes: int) -> Measurement:
+    def plugin(self, passes: int, *, own_comparator: bool) -> Measurement:
         """Measure ringmerge in the place of Hadoop's Shuffle, in the same way."""
         settings = {
             "mapreduce.job.reduce.shuffle.consumer.plugin.class": (
@@ -117,6 +117,8 @@ class Bench:
             ),
             "ringmerge.memory": f"{self.workload.memory_mib - PLUGIN_HEAP_MIB}m",
         }
+        if own_comparator:
+            settings["mapreduce.job.output.key.comparator.class"] = "ringmerge.rig.OwnComparator"
         reports = self._in_jvm(PLUGIN_HEAP_MIB, passes, settings)
         if not all(report["native_tasks"] for report in reports):
             raise CompareError("the plugin delegated to the stock shuffle")

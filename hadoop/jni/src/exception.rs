@@ -31,6 +31,7 @@ pub fn describe(error: &anyhow::Error) -> (&'static str, String) {
             "map {map}: decompressing it takes {size_bytes} bytes and the engine has \
              {limit_bytes} for that; lower -Xmx or raise ringmerge.memory"
         ),
+        Some(Error::Panicked(problem)) => problem.clone(),
         Some(Error::Scratch { dir, cause }) => {
             format!("{} of mapreduce.cluster.local.dir: {cause}", dir.display())
         }

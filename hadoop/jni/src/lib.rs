@@ -1,12 +1,19 @@
 //! The native methods of the Java class `ringmerge.hadoop.Engine`.
 //!
 //! Invariant: no panic crosses into the JVM. Each method runs under [`call`], which turns an
-//! error or a panic into an `IOException`. The engine's threads never call Java.
+//! error or a panic into an `IOException`. The job's own code runs only on the task's thread, inside
+//! [`batch`]. The engine's threads call Java only to check a TLS handshake.
 
+mod combiner;
+mod comparator;
 mod exception;
+mod hosts;
+mod java;
 mod pump;
+mod reader;
 mod reduce;
 mod settings;
+mod tls;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
@@ -19,7 +26,7 @@ use jni::sys::{jfloat, jint, jlong};
 use jni::{Env, EnvUnowned, jni_mangle, jni_sig, jni_str};
 use ringmerge::{Error, Source};
 
-use pump::Read;
+use reader::Read;
 use reduce::Reduce;
 use settings::Settings;
 
@@ -44,8 +51,12 @@ fn call<'a, T: Default>(
     body: impl FnOnce(&mut Env<'a>) -> Result<T>,
 ) -> T {
     env.with_env(|env| -> jni::errors::Result<T> {
-        let outcome = catch_unwind(AssertUnwindSafe(|| body(env)))
-            .unwrap_or_else(|_| Err(anyhow!("the engine panicked; see the task's stderr")));
+        let outcome = catch_unwind(AssertUnwindSafe(|| body(env))).unwrap_or_else(|panic| {
+            match panic.downcast::<String>() {
+                Ok(message) => Err(anyhow!(*message)),
+                Err(_) => Err(anyhow!("the engine panicked; see the task's stderr")),
+            }
+        });
         outcome.or_else(|error| {
             if !env.exception_check() {
                 let (class, message) = exception::describe(&error);
@@ -148,18 +159,36 @@ pub fn fetched<'a>(env: EnvUnowned<'a>, _: JClass<'a>, mut handle: Handle) -> JI
 pub fn tally<'a>(env: EnvUnowned<'a>, _: JClass<'a>, mut handle: Handle, into: JObject<'a>) {
     call(env, |env| {
         let reduce = handle.reduce();
-        let progress = reduce.pump.progress();
+        let (progress, node) = (reduce.control.progress(), reduce.node.snapshot());
+        let merges = progress.merges;
         for (field, count) in [
             (jni_str!("mapsDone"), progress.maps_done.into()),
             (jni_str!("mapsSkipped"), progress.maps_skipped.into()),
             (jni_str!("storedBytes"), progress.stored_bytes),
             (jni_str!("spilledRecords"), progress.spilled_records),
-            (jni_str!("scratchBytesWritten"), reduce.node.snapshot().scratch.written_bytes),
+            (jni_str!("scratchBytesWritten"), node.scratch.written_bytes),
+            (jni_str!("mergesInMemory"), merges.memory_to_memory),
+            (jni_str!("mergesToDisk"), merges.memory_to_disk),
+            (jni_str!("mergesOnDisk"), merges.disk_to_disk),
+            (jni_str!("peakMemoryBytes"), node.memory.peak_bytes),
+            (jni_str!("pendingIo"), node.io.queue_depth),
         ] {
             env.set_field(&into, field, jni_sig!("J"), jlong::try_from(count)?.into())?;
         }
         Ok(())
     });
+}
+
+#[jni_mangle("ringmerge.hadoop.Engine")]
+pub fn slowest_host<'a>(env: EnvUnowned<'a>, _: JClass<'a>, mut handle: Handle) -> JString<'a> {
+    call(env, |env| Ok(JString::from_str(env, handle.reduce().hosts.slowest())?))
+}
+
+#[jni_mangle("ringmerge.hadoop.Engine")]
+pub fn fallbacks<'a>(env: EnvUnowned<'a>, _: JClass<'a>, mut handle: Handle) -> JString<'a> {
+    call(env, |env| {
+        Ok(JString::from_str(env, handle.reduce().node.snapshot().io.fallbacks.join("; "))?)
+    })
 }
 
 #[jni_mangle("ringmerge.hadoop.Engine")]
@@ -170,7 +199,7 @@ pub fn batch<'a>(
     into: JByteArray<'a>,
     offset: jint,
 ) -> jint {
-    call(env, |env| match handle.reduce().pump.read(WAIT)? {
+    call(env, |env| match handle.reduce().reader.read(WAIT)? {
         Read::Batch(bytes) => {
             into.set_region(env, offset, bytemuck::cast_slice(bytes))?;
             Ok(bytes.len().try_into()?)
@@ -182,7 +211,7 @@ pub fn batch<'a>(
 
 #[jni_mangle("ringmerge.hadoop.Engine")]
 pub fn reduced<'a>(env: EnvUnowned<'a>, _: JClass<'a>, mut handle: Handle) -> jfloat {
-    call(env, |_| Ok(handle.reduce().pump.progress().reduced as jfloat))
+    call(env, |_| Ok(handle.reduce().control.progress().reduced as jfloat))
 }
 
 #[jni_mangle("ringmerge.hadoop.Engine")]

@@ -1,32 +1,21 @@
 //! Runs the final merge on a thread of its own, a few batches ahead of the Java reducer.
 //!
-//! ```text
-//! record = i32 key length, i32 value length, key, value        (little-endian)
-//! ```
-//!
-//! The batches are one stream of records and may end inside one, so a fixed set of buffers carries
-//! records of any size. Invariant: [`Read::End`] follows the last record and nothing else. A
-//! thread that stops for any other reason gives an error.
+//! Invariant: [`Read::End`] follows the last record and nothing else. A thread that stops for any
+//! other reason gives an error.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use ringmerge::{Control, Error, Groups, Progress};
+use ringmerge::{Control, Error, Groups};
 
-/// `BatchIterator.java` leaves room for this much.
-const BATCH_BYTES: usize = 256 << 10;
+use crate::reader::{BATCH_BYTES, Read, lengths};
+
 const BATCHES: usize = 8;
 
 /// A batch, the end of the stream, or the reduce's error.
 type Message = Result<Option<Vec<u8>>, Error>;
-
-pub enum Read<'a> {
-    Batch(&'a [u8]),
-    NotYet,
-    End,
-}
 
 pub struct Pump {
     control: Control,
@@ -55,10 +44,6 @@ impl Pump {
             let _ = batches.full.send(last);
         })?;
         Ok(Self { control, full, empty: Some(empty), lent: None, thread: Some(thread) })
-    }
-
-    pub fn progress(&self) -> Progress {
-        self.control.progress()
     }
 
     /// Waits up to `timeout` for the next batch, which is never empty.
@@ -97,9 +82,7 @@ struct Batches {
 impl Batches {
     fn fill(&mut self, groups: Groups) -> Result<(), Error> {
         groups.try_for_each(|record| {
-            // The engine refuses a record of 2 GiB, so each length fits its half.
-            let lengths = record.key.len() as u64 | (record.value.len() as u64) << 32;
-            self.write(&lengths.to_le_bytes())?;
+            self.write(&lengths(record))?;
             self.write(record.key)?;
             self.write(record.value)
         })?;

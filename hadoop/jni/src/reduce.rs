@@ -1,29 +1,37 @@
 //! One task's reduce, on a node of its own. Dropping it ends every thread and frees all memory.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use anyhow::Result;
-use ringmerge::{Inputs, Node};
+use ringmerge::{Control, Inputs, Job, Node};
 
-use crate::pump::Pump;
+use crate::hosts::Hosts;
+use crate::reader::Reader;
 use crate::settings::Settings;
 
 pub struct Reduce {
-    pub pump: Pump,
+    pub reader: Reader,
+    pub control: Control,
     pub inputs: Inputs,
     pub partition: u32,
     /// The attempt, the host and the problem of each failed fetch. Java drains this while it fetches.
     pub failures: Receiver<[String; 3]>,
     /// The maps that have arrived, drained likewise.
     pub fetched: Receiver<u32>,
-    /// Last, so that it is dropped last.
+    pub hosts: Arc<Hosts>,
+    /// It is dropped after the handles of its reduce.
     pub node: Node,
+    /// It outlives the node's threads, so that a thread of Java's releases its Java objects.
+    _job: Job,
 }
 
 impl Reduce {
     pub fn start(settings: Settings) -> Result<Self> {
-        let Settings { node, job, shuffle, maps, partition } = settings;
+        let Settings { node, job, shuffle, maps, partition, is_order_foreign } = settings;
+        let hosts = Arc::<Hosts>::default();
+        let sums = Arc::clone(&hosts);
         let ((report, failures), (announce, fetched)) = (mpsc::channel(), mpsc::channel());
         // Java decides when to give up. Nobody listens to either channel once the task has ended.
         let shuffle = shuffle
@@ -33,11 +41,13 @@ impl Reduce {
                 let _ =
                     report.send([failure.attempt, failure.host, failure.problem].map(String::from));
             })
+            .on_transfer(move |host, bytes, time| sums.add(host, bytes, time))
             .on_fetched(move |map| {
                 let _ = announce.send(map);
             });
-        let node = node.start()?;
-        let (inputs, groups) = node.reduce(&job.shuffle(shuffle), maps)?;
-        Ok(Self { pump: Pump::start(groups)?, inputs, partition, failures, fetched, node })
+        let (node, job) = (node.start()?, job.shuffle(shuffle));
+        let (inputs, groups) = node.reduce(&job, maps)?;
+        let (control, reader) = (groups.control(), Reader::new(groups, is_order_foreign));
+        Ok(Self { reader, control, inputs, partition, failures, fetched, hosts, node, _job: job })
     }
 }

@@ -1,13 +1,20 @@
 //! Reads the Java class `EngineSettings`, field by field, into the engine's own types.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jni::objects::{JByteArray, JObject, JObjectArray, JString};
+use jni::signature::FieldSignature;
 use jni::strings::JNIString;
 use jni::{Env, jni_sig, jni_str};
 use ringmerge::format::KeyFields;
 use ringmerge::{Job, Node, NodeBuilder, Order, Shuffle};
+
+use crate::combiner::Combiner;
+use crate::comparator::Comparator;
+use crate::java::Object;
+use crate::tls;
 
 const HMAC: &str = "hadoop.security.secret-manager.key-generator.algorithm";
 
@@ -17,31 +24,52 @@ pub struct Settings {
     pub shuffle: Shuffle,
     pub maps: u32,
     pub partition: u32,
+    pub is_order_foreign: bool,
 }
 
 impl Settings {
     pub fn read(env: &mut Env, settings: &JObject) -> Result<Self> {
-        let order = env
-            .get_field(settings, jni_str!("order"), jni_sig!("Lringmerge/hadoop/KeyOrder;"))?
-            .l()?;
-        let order = Fields { env, object: &order }.order()?;
         let mut fields = Fields { env, object: settings };
+        let comparator =
+            fields.object("comparator", jni_sig!("Lringmerge/hadoop/JobComparator;"))?;
+        let is_order_foreign = comparator.is_some();
+        let mut job = match comparator {
+            Some(object) => Job::in_foreign_order(Arc::new(Comparator::new(fields.env, object)?)),
+            None => {
+                let signature = jni_sig!("Lringmerge/hadoop/KeyOrder;");
+                let order = fields.env.get_field(settings, jni_str!("order"), signature)?.l()?;
+                Job::new(Fields { env: fields.env, object: &order }.order()?)
+            }
+        };
+        if let Some(object) =
+            fields.object("combiner", jni_sig!("Lringmerge/hadoop/JobCombiner;"))?
+        {
+            job = job.foreign_combiner(Combiner(object));
+        }
+        let spill_key = fields.bytes("spillKey")?;
+        if !spill_key.is_empty() {
+            job = job.encrypted(&spill_key)?;
+        }
 
         let node = Node::builder()
             .concurrent_reduces(1)
             .memory(fields.long("memoryBytes")?)
-            .threads(fields.int("threads")? as usize);
+            .threads(fields.int("threads")? as usize)
+            .encrypt_scratch(!spill_key.is_empty());
         let node = fields.strings("scratchDirs")?.into_iter().fold(node, NodeBuilder::scratch_dir);
-        let job = Job::new(order)
+        let job = job
             .codec(fields.string("codec")?.parse().context("mapreduce.map.output.compress.codec")?)
             .codec_buffer_bytes(fields.int("codecBufferBytes")? as usize);
         let partition = fields.int("partition")?;
-        let shuffle = Shuffle::new(fields.string("jobId")?, partition, fields.bytes("secret")?)
+        let mut shuffle = Shuffle::new(fields.string("jobId")?, partition, fields.bytes("secret")?)
             .hmac(fields.string("hmac")?.parse().context(HMAC)?)
             // An idle connection would take a place on the server from the job's other tasks.
             .keep_alive(false)
             .read_timeout(Duration::from_millis(fields.long("readTimeoutMs")?));
-        Ok(Self { node, job, shuffle, maps: fields.int("maps")?, partition })
+        if let Some(object) = fields.object("tls", jni_sig!("Lringmerge/hadoop/ShuffleTls;"))? {
+            shuffle = shuffle.tls(tls::client_config(fields.env, object)?);
+        }
+        Ok(Self { node, job, shuffle, maps: fields.int("maps")?, partition, is_order_foreign })
     }
 }
 
@@ -59,10 +87,20 @@ impl Fields<'_, '_> {
                 KeyFields::parse(&self.string("fieldOptions")?, &self.bytes("fieldSeparator")?)
                     .context("mapreduce.partition.keycomparator.options")?,
             ),
-            key_type => Order::of(
-                key_type.parse().context("ringmerge.key.order is neither raw nor a key type")?,
-            ),
+            key_type => {
+                let setting = self.string("declaredBy")?;
+                Order::of(
+                    key_type
+                        .parse()
+                        .context(format!("{setting} is not raw, java or a key type"))?,
+                )
+            }
         })
+    }
+
+    fn object(&mut self, name: &str, class: FieldSignature) -> Result<Option<Object>> {
+        let object = self.env.get_field(self.object, JNIString::new(name), class)?.l()?;
+        Object::keep(self.env, &object)
     }
 
     fn int(&mut self, name: &str) -> Result<u32> {

@@ -3,17 +3,14 @@ package ringmerge.hadoop;
 import java.io.Closeable;
 import java.io.IOException;
 import java.io.InterruptedIOException;
-import java.nio.ByteBuffer;
-import java.nio.ByteOrder;
 import java.util.Arrays;
 import org.apache.hadoop.io.DataInputBuffer;
 import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.util.Progress;
 
 /**
- * Hadoop's view of the merged records, which arrive in batches as one stream of bytes.
- *
- * <pre>record = i32 key length, i32 value length, key, value        (little-endian)</pre>
+ * Hadoop's view of the merged records, which arrive in batches as one stream of
+ * {@link Records}.
  *
  * <p>A batch may end inside a record. {@link #next} is false only once the source has said that the
  * stream is whole; every other ending is an exception.
@@ -21,7 +18,6 @@ import org.apache.hadoop.util.Progress;
 final class BatchIterator implements RawKeyValueIterator {
   /** The most that one read gives. The JNI library has the same constant. */
   static final int BATCH_BYTES = 256 << 10;
-  static final int HEADER_BYTES = 2 * Integer.BYTES;
 
   /** Where the batches come from. */
   interface Source {
@@ -39,7 +35,6 @@ final class BatchIterator implements RawKeyValueIterator {
   private final DataInputBuffer value = new DataInputBuffer();
   private final Progress progress = new Progress();
   private byte[] bytes = new byte[0];
-  private ByteBuffer lengths;
   /** The unread bytes are from position up to limit. */
   private int position;
   private int limit;
@@ -63,9 +58,9 @@ final class BatchIterator implements RawKeyValueIterator {
     if (limit - position < nextRecordBytes() && !awaitRecord()) {
       return false;
     }
-    int keyBytes = lengths.getInt(position);
-    int valueBytes = lengths.getInt(position + Integer.BYTES);
-    int keyAt = position + HEADER_BYTES;
+    int keyBytes = Records.keyBytes(bytes, position);
+    int valueBytes = Records.valueBytes(bytes, position);
+    int keyAt = position + Records.HEADER_BYTES;
     key.reset(bytes, keyAt, keyBytes);
     value.reset(bytes, keyAt + keyBytes, valueBytes);
     position = keyAt + keyBytes + valueBytes;
@@ -73,14 +68,7 @@ final class BatchIterator implements RawKeyValueIterator {
   }
 
   private long nextRecordBytes() {
-    return recordBytes(position);
-  }
-
-  /** As much as is known: only the header's size, until that is whole. */
-  private long recordBytes(int at) {
-    return limit - at < HEADER_BYTES
-        ? HEADER_BYTES
-        : (long) HEADER_BYTES + lengths.getInt(at) + lengths.getInt(at + Integer.BYTES);
+    return Records.size(bytes, position, limit);
   }
 
   private boolean awaitRecord() throws IOException {
@@ -111,9 +99,9 @@ final class BatchIterator implements RawKeyValueIterator {
     ended = count < 0;
     limit += Math.max(count, 0);
     progress.set(ended ? 1 : source.shareRead());
-    while (order != null && limit - checked >= recordBytes(checked)) {
-      order.accept(bytes, checked + HEADER_BYTES, lengths.getInt(checked));
-      checked += (int) recordBytes(checked);
+    while (order != null && limit - checked >= Records.size(bytes, checked, limit)) {
+      order.accept(bytes, checked + Records.HEADER_BYTES, Records.keyBytes(bytes, checked));
+      checked += (int) Records.size(bytes, checked, limit);
     }
     return count != 0;
   }
@@ -124,7 +112,6 @@ final class BatchIterator implements RawKeyValueIterator {
     int size = Math.toIntExact(Math.max(nextRecordBytes(), 4096) + BATCH_BYTES);
     if (size > bytes.length) {
       bytes = Arrays.copyOf(bytes, size);
-      lengths = ByteBuffer.wrap(bytes).order(ByteOrder.LITTLE_ENDIAN);
     }
   }
 
@@ -143,7 +130,6 @@ final class BatchIterator implements RawKeyValueIterator {
   Prefix abandon() {
     dropGiven();
     bytes = new byte[0];
-    lengths = null;
     limit = 0;
     key.reset(bytes, 0);
     value.reset(bytes, 0);

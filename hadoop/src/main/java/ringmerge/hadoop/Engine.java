@@ -6,7 +6,8 @@ import java.io.IOException;
  * One reduce in the native engine, with its threads and memory.
  *
  * <p>The handle is a pointer. It is used only under this object's lock and never after it has been
- * freed, which is what the JNI library relies on. No call blocks for long.
+ * freed, which is what the JNI library relies on. No call blocks for long, unless the job's
+ * own comparator or combiner does inside {@link #read}.
  */
 final class Engine implements BatchIterator.Source {
   /** How far the reduce has come. The JNI library writes these fields by name. */
@@ -16,6 +17,14 @@ final class Engine implements BatchIterator.Source {
     long storedBytes;
     long spilledRecords;
     long scratchBytesWritten;
+    long mergesInMemory;
+    long mergesToDisk;
+    long mergesOnDisk;
+    long peakMemoryBytes;
+    long pendingIo;
+    /** These two are known once the engine has stopped. Either may be empty. */
+    String slowestHost = "";
+    String fallbacks = "";
   }
 
   /** Keys are out of order. The JNI library names this class. */
@@ -112,7 +121,8 @@ final class Engine implements BatchIterator.Source {
     }
     long last = handle;
     try {
-      takeTally();
+      takeTally().slowestHost = slowestHost(last);
+      latest.fallbacks = fallbacks(last);
     } finally {
       handle = 0;
       whyStopped = why;
@@ -143,6 +153,10 @@ final class Engine implements BatchIterator.Source {
   private static native int[] fetched(long handle) throws IOException;
 
   private static native void tally(long handle, Tally into) throws IOException;
+
+  private static native String slowestHost(long handle) throws IOException;
+
+  private static native String fallbacks(long handle) throws IOException;
 
   private static native int batch(long handle, byte[] into, int offset) throws IOException;
 

@@ -2,8 +2,10 @@ package ringmerge.hadoop;
 
 import static org.apache.hadoop.fs.CommonConfigurationKeys.IO_COMPRESSION_CODEC_LZ4_BUFFERSIZE_KEY;
 import static org.apache.hadoop.fs.CommonConfigurationKeys.IO_COMPRESSION_CODEC_SNAPPY_BUFFERSIZE_KEY;
+import static org.apache.hadoop.fs.CommonConfigurationKeysPublic.HADOOP_SECURITY_CRYPTO_CIPHER_SUITE_KEY;
 
 import java.io.File;
+import java.io.IOException;
 import java.util.Arrays;
 import javax.crypto.SecretKey;
 import org.apache.hadoop.fs.Path;
@@ -11,8 +13,11 @@ import org.apache.hadoop.io.compress.CompressionCodec;
 import org.apache.hadoop.io.compress.Lz4Codec;
 import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapred.ShuffleConsumerPlugin.Context;
+import org.apache.hadoop.mapreduce.CryptoUtils;
 import org.apache.hadoop.mapreduce.MRConfig;
 import org.apache.hadoop.mapreduce.MRJobConfig;
+import org.apache.hadoop.mapreduce.security.TokenCache;
+import org.apache.hadoop.security.UserGroupInformation;
 
 /**
  * What the engine has to know about a task; the JNI library reads these fields by name. There is an
@@ -25,8 +30,19 @@ final class EngineSettings {
   /** A restarted application master numbers attempts from the next multiple of this. */
   private static final int ATTEMPTS_OF_ONE_MASTER = 1000;
   private static final int THREADS_MAX = 1024;
+  /** Under the job's comparator, the engine's threads only fetch and decode. */
+  private static final int JAVA_ORDER_THREADS_MAX = 4;
+  private static final String AES = "AES/CTR/NoPadding";
 
   final KeyOrder order;
+  /** Null unless the job's own comparator decides the order. */
+  final JobComparator comparator;
+  /** Null unless the stock shuffle would run one. */
+  final JobCombiner<?, ?> combiner;
+  /** Empty unless the intermediate data is encrypted. */
+  final byte[] spillKey;
+  /** Null unless map outputs are fetched through TLS. */
+  final ShuffleTls tls;
   final MemoryBudget budget;
   final long memoryBytes;
   final int threads;
@@ -48,14 +64,17 @@ final class EngineSettings {
 
   EngineSettings(Context<?, ?> context) throws DelegateException {
     JobConf conf = context.getJobConf();
-    refuseIfOn(conf, MRConfig.SHUFFLE_SSL_ENABLED_KEY);
-    refuseIfOn(conf, MRJobConfig.MR_ENCRYPTED_INTERMEDIATE_DATA);
     nextAttempt = admitAttempt(conf, context.getReduceId().getId() % ATTEMPTS_OF_ONE_MASTER);
     order = KeyOrder.of(conf);
+    comparator = order.basis == KeyOrder.Basis.JAVA
+        ? new JobComparator(conf.getOutputKeyComparator(), context.getReporter()) : null;
+    combiner = context.getCombinerClass() == null ? null : new JobCombiner<>(context);
+    spillKey = spillKey(conf);
     budget = MemoryBudget.of(conf, context.getLocalMapFiles() != null);
     memoryBytes = budget.bytes;
     // The node's other cores belong to other containers.
-    long cores = Math.min(Math.max(2, Container.cores(conf)), THREADS_MAX);
+    long cores = Math.min(Math.max(2, Container.cores(conf)),
+        comparator == null ? THREADS_MAX : JAVA_ORDER_THREADS_MAX);
     threads =
         (int) Setting.number(conf, THREADS, cores, 1, THREADS_MAX, "a number from 1 to 1024");
     scratchDirs = scratchDirs(conf);
@@ -72,11 +91,34 @@ final class EngineSettings {
     secret = key == null ? new byte[0] : key.getEncoded();
     // Hadoop takes the algorithm from this node's settings, not the job's, and names it in the key.
     hmac = key == null ? "HmacSHA1" : key.getAlgorithm();
+    tls = context.getLocalMapFiles() == null
+        && conf.getBoolean(MRConfig.SHUFFLE_SSL_ENABLED_KEY, false) ? new ShuffleTls(conf) : null;
   }
 
-  private static void refuseIfOn(JobConf conf, String setting) throws DelegateException {
-    if (conf.getBoolean(setting, false)) {
-      throw new DelegateException(setting + " is on, and the engine does not encrypt");
+  private static byte[] spillKey(JobConf conf) throws DelegateException {
+    if (!CryptoUtils.isEncryptedSpillEnabled(conf)) {
+      return new byte[0];
+    }
+    String suite = conf.get(HADOOP_SECURITY_CRYPTO_CIPHER_SUITE_KEY, AES);
+    if (!suite.equals(AES)) {
+      throw new DelegateException(
+          HADOOP_SECURITY_CRYPTO_CIPHER_SUITE_KEY + " is " + suite + ", and the engine has " + AES);
+    }
+    try {
+      byte[] key =
+          TokenCache.getEncryptedSpillKey(UserGroupInformation.getCurrentUser().getCredentials());
+      if (key == null || key.length == 0) {
+        throw new DelegateException("the task has no key for its encrypted map outputs");
+      }
+      return key;
+    } catch (IOException e) {
+      throw new DelegateException("the task's credentials cannot be read: " + e);
+    }
+  }
+
+  void close() {
+    if (tls != null) {
+      tls.close();
     }
   }
 
@@ -112,6 +154,8 @@ final class EngineSettings {
   @Override
   public String toString() {
     return (memoryBytes >> 20) + " MiB, " + threads + " threads, order " + order.name
-        + ", codec " + codec + (secret.length == 0 ? "" : ", " + hmac);
+        + ", codec " + codec + (secret.length == 0 ? "" : ", " + hmac)
+        + (tls == null ? "" : ", TLS") + (spillKey.length == 0 ? "" : ", encrypted")
+        + (combiner == null ? "" : ", combiner");
   }
 }

@@ -24,6 +24,8 @@ final class Failover implements RawKeyValueIterator {
   private RawKeyValueIterator records;
   /** What has ended the attempt. It is kept because a reducer may catch it and go on. */
   private IOException failure;
+  /** Why the stock shuffle has taken over, if it has. */
+  private String reason;
 
   Failover(NativeShuffle ours, StockShuffle<?, ?> stock, EngineSettings settings) {
     this.ours = ours;
@@ -77,34 +79,43 @@ final class Failover implements RawKeyValueIterator {
     if (Thread.interrupted()) {
       throw new InterruptedException("interrupted during the shuffle");
     }
-    String reason = cause instanceof IOException || cause instanceof DelegateException
+    reason = cause instanceof IOException || cause instanceof DelegateException
         ? cause.getMessage() : cause.toString();
     if (cause instanceof Engine.DamagedException) {
       throw new IOException(reason, cause);
     }
     if (cause instanceof Engine.UnsortedException) {
-      if (!settings.order.isDeclared) {
+      if (settings.order.basis == KeyOrder.Basis.BUILT_IN) {
         throw new IOException(reason + ". The usual cause is a combiner that changes its key, which"
             + " leaves the job's result undefined" + settings.nextAttempt, cause);
       }
-      reason += "; check " + KeyOrder.DECLARED;
+      if (settings.order.basis == KeyOrder.Basis.DECLARED) {
+        reason += "; check " + settings.order.declaredBy;
+      } else if (settings.order.basis == KeyOrder.Basis.KNOWN) {
+        reason += "; set " + KeyOrder.DECLARED + "=java";
+      }
     }
     Prefix given = ours.records.abandon();
     LOG.warn("ringmerge delegates to the stock shuffle after {} bytes of records: {}",
         given.bytes(), reason);
     try {
-      return given.bytes() == 0 ? stock.run() : stock.resumeAfter(given);
+      return given.bytes() == 0 ? stock.run() : stock.resumeAfter(ours.resumption(given));
     } catch (IOException e) {
       throw new IOException("ringmerge stopped (" + reason + "), and the stock shuffle could not"
           + " take over: " + e.getMessage() + settings.nextAttempt, e);
     }
   }
 
+  /** Null unless the stock shuffle has taken over. */
+  String reason() {
+    return reason;
+  }
+
   /** Called once the reducer has returned, and before its output is committed. */
   void finish() throws IOException {
     try {
       // A reducer that stopped early has missed records if any later one sorts before its last.
-      boolean more = settings.order.isDeclared;
+      boolean more = settings.order.basis == KeyOrder.Basis.DECLARED;
       while (more && records == ours.records) {
         more = next();
       }

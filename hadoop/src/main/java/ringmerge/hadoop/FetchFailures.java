@@ -103,6 +103,10 @@ final class FetchFailures {
     return count;
   }
 
+  boolean isDone(int map) {
+    return doneMaps.get(map);
+  }
+
   void handleDone(int map) {
     doneMaps.set(map);
   }

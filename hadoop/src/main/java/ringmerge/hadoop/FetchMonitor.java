@@ -30,20 +30,17 @@ final class FetchMonitor implements AutoCloseable {
   private final ExecutorService probers;
   private final List<CompletableFuture<Map<Suspect, Outcome>>> running = new ArrayList<>();
 
-  FetchMonitor(Context<?, ?> context, Engine engine, FetchFailures failures) {
+  FetchMonitor(Context<?, ?> context, Engine engine, FetchFailures failures, ShuffleTls tls) {
     this.context = context;
     this.engine = engine;
     this.failures = failures;
-    probe = new FetchProbe(context);
+    probe = new FetchProbe(context, tls);
     probers = Executors.newFixedThreadPool(
         context.getJobConf().getInt(MRJobConfig.SHUFFLE_PARALLEL_COPIES, 5), Daemon::new);
   }
 
   /** Never waits for a probe. */
   void update(long nowMs) throws IOException, DelegateException {
-    for (int map : engine.takeFetched()) {
-      failures.handleDone(map);
-    }
     String[] failed = engine.takeFailures();
     for (int i = 0; i < failed.length; i += 3) {
       failures.handleEngineFailure(

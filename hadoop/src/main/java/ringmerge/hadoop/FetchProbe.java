@@ -14,6 +14,7 @@ import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapred.Reporter;
 import org.apache.hadoop.mapred.ShuffleConsumerPlugin.Context;
 import org.apache.hadoop.mapred.TaskAttemptID;
+import org.apache.hadoop.mapreduce.CryptoUtils;
 import org.apache.hadoop.mapreduce.MRJobConfig;
 import org.apache.hadoop.mapreduce.security.SecureShuffleUtils;
 import org.apache.hadoop.mapreduce.task.reduce.ShuffleHeader;
@@ -25,12 +26,15 @@ final class FetchProbe {
   private static final int ID_BYTES_MAX = 1000;
 
   private final JobConf conf;
+  private final ShuffleTls tls;
   private final SecretKey secret;
   private final int partition;
   private final int connectMs;
   private final int readMs;
 
-  FetchProbe(Context<?, ?> context) {
+  /** {@code tls} is null for plain HTTP. */
+  FetchProbe(Context<?, ?> context, ShuffleTls tls) {
+    this.tls = tls;
     conf = context.getJobConf();
     secret = context.getReduceTask().getShuffleSecret();
     partition = context.getReduceId().getTaskID().getId();
@@ -44,8 +48,8 @@ final class FetchProbe {
     Outcome onFailure = Outcome.UNREACHABLE;
     HttpURLConnection connection = null;
     try {
-      URL url = URI.create("http://" + host + "/mapOutput?job=" + attempt.getJobID()
-          + "&reduce=" + partition + "&map=" + attempt).toURL();
+      URL url = URI.create((tls == null ? "http://" : "https://") + host + "/mapOutput?job="
+          + attempt.getJobID() + "&reduce=" + partition + "&map=" + attempt).toURL();
       String hash = SecureShuffleUtils.hashFromString(SecureShuffleUtils.buildMsgFrom(url), secret);
       connection = (HttpURLConnection) url.openConnection();
       connect(connection, hash);
@@ -74,6 +78,9 @@ final class FetchProbe {
   }
 
   private void connect(HttpURLConnection connection, String hash) throws IOException {
+    if (tls != null) {
+      tls.configure(connection);
+    }
     connection.addRequestProperty(SecureShuffleUtils.HTTP_HEADER_URL_HASH, hash);
     connection.addRequestProperty(
         ShuffleHeader.HTTP_HEADER_NAME, ShuffleHeader.DEFAULT_HTTP_HEADER_NAME);
@@ -100,7 +107,9 @@ final class FetchProbe {
       return Outcome.BROKEN;
     }
     if (whole) {
-      Segments.copy(body, storedBytes, new IOUtils.NullOutputStream(), conf, Reporter.NULL);
+      Segments.copy(CryptoUtils.wrapIfNecessary(conf, body, storedBytes),
+          storedBytes - CryptoUtils.cryptoPadding(conf),
+          new IOUtils.NullOutputStream(), conf, Reporter.NULL);
     }
     return Outcome.SERVED;
   }

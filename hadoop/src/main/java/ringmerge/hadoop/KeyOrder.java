@@ -24,12 +24,25 @@ import org.apache.hadoop.mapreduce.MRJobConfig;
 import org.apache.hadoop.mapreduce.lib.partition.KeyFieldBasedComparator;
 
 /**
- * The native order that sorts as the job's comparator does; the JNI library reads these fields by
- * name. Classes are matched exactly, because a subclass may compare or serialize in any way.
+ * The order in which the engine merges a job's keys; the JNI library reads these fields by name.
+ * Classes are matched exactly, because a subclass may compare or serialize in any way.
  */
 final class KeyOrder {
   static final String DECLARED = "ringmerge.key.order";
 
+  /** Why the order is taken to be the job's. */
+  enum Basis {
+    /** Hadoop's own key and comparator. */
+    BUILT_IN,
+    /** One of {@link KnownKeys}. {@link OrderCheck} samples it, in case a release differs. */
+    KNOWN,
+    /** The user's word, which {@link OrderCheck} confirms for every key. */
+    DECLARED,
+    /** The job's own comparator decides. */
+    JAVA
+  }
+
+  private static final String JAVA = "java";
   private static final Map<Class<?>, Class<?>> STOCK_COMPARATORS = new HashMap<>();
 
   static {
@@ -47,33 +60,43 @@ final class KeyOrder {
     STOCK_COMPARATORS.put(VLongWritable.class, WritableComparator.class);
   }
 
-  /** One of raw, long-decreasing and key-fields, or a key type. */
+  /** One of raw, java, long-decreasing and key-fields, or a key type. */
   final String name;
-  /** Whether the name is the user's word, which {@link OrderCheck} has to confirm. */
-  final boolean isDeclared;
+  final Basis basis;
+  /** The setting that has declared it, or would. */
+  final String declaredBy;
   final String fieldOptions;
   final byte[] fieldSeparator;
 
-  private KeyOrder(String name, boolean isDeclared, JobConf conf) {
+  private KeyOrder(String name, Basis basis, String declaredBy, JobConf conf) {
     this.name = name;
-    this.isDeclared = isDeclared;
+    this.basis = name.equals(JAVA) ? Basis.JAVA : basis;
+    this.declaredBy = declaredBy;
     fieldOptions = conf.get(KeyFieldBasedComparator.COMPARATOR_OPTIONS, "");
     fieldSeparator = conf.get(MRJobConfig.MAP_OUTPUT_KEY_FIELD_SEPARATOR, "\t").getBytes(UTF_8);
   }
 
-  static KeyOrder of(JobConf conf) throws DelegateException {
-    String declared = conf.getTrimmed(DECLARED, "");
-    return new KeyOrder(declared.isEmpty() ? recognize(conf) : declared, !declared.isEmpty(), conf);
-  }
-
-  private static String recognize(JobConf conf) throws DelegateException {
+  static KeyOrder of(JobConf conf) {
     Class<?> key = conf.getMapOutputKeyClass();
     Object serialization = new SerializationFactory(conf).getSerialization(key);
-    if (!STOCK_COMPARATORS.containsKey(key)
-        || serialization == null || serialization.getClass() != WritableSerialization.class) {
-      throw unknown("the key class " + key.getName() + " is not a built-in Writable");
+    boolean isWritable =
+        serialization != null && serialization.getClass() == WritableSerialization.class;
+    // A site's word about a key class must not reach a job that sorts it in another way.
+    String ofClass = DECLARED + "." + conf.getTrimmed(MRJobConfig.KEY_COMPARATOR, key.getName());
+    for (String setting : new String[] {DECLARED, ofClass}) {
+      if (!conf.getTrimmed(setting, "").isEmpty()) {
+        return new KeyOrder(conf.getTrimmed(setting), Basis.DECLARED, setting, conf);
+      }
     }
     Class<?> comparator = conf.getOutputKeyComparator().getClass();
+    String builtIn = isWritable ? builtIn(key, comparator) : null;
+    String known = isWritable ? KnownKeys.orderOf(key, comparator) : null;
+    return builtIn != null
+        ? new KeyOrder(builtIn, Basis.BUILT_IN, DECLARED, conf)
+        : new KeyOrder(known != null ? known : JAVA, Basis.KNOWN, DECLARED, conf);
+  }
+
+  private static String builtIn(Class<?> key, Class<?> comparator) {
     if (key == LongWritable.class && comparator == LongWritable.DecreasingComparator.class) {
       return "long-decreasing";
     }
@@ -81,13 +104,7 @@ final class KeyOrder {
         || comparator == org.apache.hadoop.mapred.lib.KeyFieldBasedComparator.class)) {
       return "key-fields";
     }
-    if (comparator != STOCK_COMPARATORS.get(key)) {
-      throw unknown("the comparator " + comparator.getName() + " is not the stock one");
-    }
-    if (zerosTie(key)) {
-      throw new DelegateException("this release of Hadoop sorts -0.0 and 0.0 as equal");
-    }
-    return key.getName();
+    return comparator == STOCK_COMPARATORS.get(key) && !zerosTie(key) ? key.getName() : null;
   }
 
   /** Older releases compare floating-point keys with the operators, and the engine does not. */
@@ -103,10 +120,5 @@ final class KeyOrder {
     byte[] negativeZero = {Byte.MIN_VALUE, 0, 0, 0, 0, 0, 0, 0};
     byte[] zero = new byte[negativeZero.length];
     return comparator.compare(negativeZero, 0, zero.length, zero, 0, zero.length) == 0;
-  }
-
-  private static DelegateException unknown(String what) {
-    return new DelegateException(
-        what + "; if it sorts as its bytes or as a built-in type, set " + DECLARED);
   }
 }

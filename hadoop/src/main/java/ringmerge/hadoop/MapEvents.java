@@ -19,15 +19,17 @@ final class MapEvents {
   private final Context<?, ?> context;
   private final Engine engine;
   private final FetchFailures failures;
+  private final Timeline timeline;
   private final int pageSize;
   private int received;
   private int errorsInRow;
   private long dueMs = Long.MIN_VALUE;
 
-  MapEvents(Context<?, ?> context, Engine engine, FetchFailures failures) {
+  MapEvents(Context<?, ?> context, Engine engine, FetchFailures failures, Timeline timeline) {
     this.context = context;
     this.engine = engine;
     this.failures = failures;
+    this.timeline = timeline;
     // All reducers ask at once, and the application master holds every reply in its heap.
     int share = 3_000_000 / context.getJobConf().getNumReduceTasks();
     pageSize = Math.min(Math.max(share, 100), 10_000);
@@ -69,14 +71,19 @@ final class MapEvents {
       case SUCCEEDED:
         String host = URI.create(event.getTaskTrackerHttp()).getAuthority();
         engine.fetchFrom(map, host, attempt.toString());
+        if (!failures.isDone(map)) {
+          timeline.handlePending(map, host);
+        }
         break;
       case TIPFAILED:
         engine.skipMap(map);
         failures.handleDone(map);
+        timeline.handleSettled(map);
         break;
       default:
         engine.withdrawAttempt(attempt.toString());
         failures.handleWithdrawn(attempt);
+        timeline.handleSettled(map);
     }
   }
 }

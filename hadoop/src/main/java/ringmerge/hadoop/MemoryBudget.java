@@ -47,11 +47,6 @@ final class MemoryBudget {
       return new MemoryBudget(Setting.number(conf, MEMORY, 0, SMALLEST, LARGEST,
           "a size of at least 16m, such as 512m"), NO_LIMIT, NO_LIMIT);
     }
-    if (conf.get("stream.reduce.streamprocessor") != null
-        || conf.get("mapreduce.pipes.executable") != null) {
-      throw new DelegateException(
-          "the reducer's own process needs the memory outside the heap; set " + MEMORY);
-    }
     if (mapsAreLocal && !Container.isUber(conf)) {
       return new MemoryBudget(WITHOUT_CONTAINER, NO_LIMIT, NO_LIMIT);
     }
@@ -61,12 +56,14 @@ final class MemoryBudget {
 
   static MemoryBudget inContainer(JobConf conf, long containerBytes, long heapBytes,
       long virtualBytes) throws DelegateException {
-    long overhead = JVM_RESIDENT + heapBytes / 32
-        + ENGINE_RESIDENT + ENGINE_RESIDENT_FOR_EACH_MAP * conf.getNumMapTasks();
-    long budget = atLeastSmallest(containerBytes - heapBytes - overhead,
-        "a heap of " + heapBytes / MIB + " MiB leaves too little of a container of "
-            + containerBytes / MIB + " MiB; lower -Xmx, and set " + MRJobConfig.REDUCE_MEMORY_MB
-            + " so that the container does not shrink with it");
+    long engineOverhead = ENGINE_RESIDENT + ENGINE_RESIDENT_FOR_EACH_MAP * conf.getNumMapTasks();
+    long budget = reducesInProcess(conf)
+        ? Math.max(shareOfHeap(conf, heapBytes) - engineOverhead, SMALLEST)
+        : atLeastSmallest(
+            containerBytes - heapBytes - JVM_RESIDENT - heapBytes / 32 - engineOverhead,
+            "a heap of " + heapBytes / MIB + " MiB leaves too little of a container of "
+                + containerBytes / MIB + " MiB; lower -Xmx, and set " + MRJobConfig.REDUCE_MEMORY_MB
+                + " so that the container does not shrink with it");
 
     long virtualLimit = (long) (containerBytes * (double) conf.getFloat(
         YarnConfiguration.NM_VMEM_PMEM_RATIO, YarnConfiguration.DEFAULT_NM_VMEM_PMEM_RATIO));
@@ -81,6 +78,22 @@ final class MemoryBudget {
             + " MiB that " + YarnConfiguration.NM_VMEM_PMEM_RATIO + " allows; raise that,"
             + " or lower -Xmx or MALLOC_ARENA_MAX");
     return new MemoryBudget(budget, containerBytes, virtualLimit);
+  }
+
+  /** Whether the reducer is a process of its own, as under Streaming and Pipes. */
+  private static boolean reducesInProcess(JobConf conf) {
+    return conf.get("stream.reduce.streamprocessor") != null
+        || conf.get("mapreduce.pipes.executable") != null;
+  }
+
+  /**
+   * What is outside the heap belongs to such a process. So the engine takes memory that the stock
+   * shuffle would have filled inside the heap, and that the JVM now leaves untouched. Only garbage
+   * is left there, in a young generation of at most 60% of the heap.
+   */
+  private static long shareOfHeap(JobConf conf, long heapBytes) {
+    float stockShare = conf.getFloat(MRJobConfig.SHUFFLE_INPUT_BUFFER_PERCENT, 0.7f);
+    return (long) (heapBytes * Math.min(stockShare, 1.0 / 3));
   }
 
   /** Whether the budget is what a container seemed to have to spare. */

@@ -3,43 +3,55 @@ package ringmerge.hadoop;
 import java.io.IOException;
 import java.util.Map;
 import org.apache.hadoop.fs.Path;
+import org.apache.hadoop.io.RawComparator;
 import org.apache.hadoop.mapred.MapOutputFile;
 import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.mapred.ShuffleConsumerPlugin.Context;
 import org.apache.hadoop.mapred.TaskAttemptID;
 import org.apache.hadoop.mapred.TaskStatus;
 import org.apache.hadoop.util.Time;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
 
 /**
  * Connects the engine to a task: completion events in; progress, counters and fetch failures out.
  * All of it happens on the task's own thread, between short waits for the first records.
  */
 final class NativeShuffle {
+  private static final Logger LOG = LoggerFactory.getLogger(NativeShuffle.class);
+
   final BatchIterator records;
 
   private final Context<?, ?> context;
   private final EngineSettings settings;
   private final TaskCounters counters;
   private final Engine engine;
-  private boolean isClosed;
+  private final Timeline timeline;
+  /** Null unless the job has a combiner. */
+  private final WholeGroups wholeGroups;
+  /** Null until the engine has been closed. */
+  private String summary;
 
   NativeShuffle(Context<?, ?> context, EngineSettings settings, TaskCounters counters)
       throws DelegateException {
     this.context = context;
     this.settings = settings;
     this.counters = counters;
-    counters.startNative();
-    OrderCheck order = settings.order.isDeclared
-        ? new OrderCheck(context.getJobConf().getOutputKeyComparator()) : null;
+    timeline = new Timeline(settings.maps, Time.monotonicNow());
+    RawComparator<?> comparator = context.getJobConf().getOutputKeyComparator();
+    KeyOrder.Basis basis = settings.order.basis;
+    final OrderCheck order = basis == KeyOrder.Basis.DECLARED || basis == KeyOrder.Basis.KNOWN
+        ? new OrderCheck(comparator, basis == KeyOrder.Basis.KNOWN) : null;
     engine = Engine.start(settings);
+    counters.startNative();
+    wholeGroups = settings.combiner == null
+        ? null : new WholeGroups(engine, comparator, settings.combiner.grouping);
     records = new BatchIterator(new BatchIterator.Source() {
       @Override
       public int read(byte[] into, int offset) throws IOException {
-        int count = engine.read(into, offset);
-        if (count > 0) {
-          // Records may be read with no reducer left to report its progress.
-          context.getReporter().progress();
-        }
+        int count = (wholeGroups != null ? wholeGroups : engine).read(into, offset);
+        // Records may be read with no reducer left to report its progress.
+        context.getReporter().progress();
         return count;
       }
 
@@ -56,9 +68,15 @@ final class NativeShuffle {
     try {
       TaskWatch.start(engine, settings.budget);
       boolean ready = copy();
+      timeline.handleAllFetched(Time.monotonicNow());
       enterSortPhase();
       while (!ready) {
         ready = poll();
+        logWait(engine.takeTally());
+      }
+      timeline.handleFirstRecords(Time.monotonicNow());
+      if (settings.combiner != null) {
+        settings.combiner.freeBuffers();
       }
       running = true;
       return records;
@@ -76,13 +94,17 @@ final class NativeShuffle {
       announce(files);
     }
     FetchFailures failures = new FetchFailures(context.getJobConf());
-    MapEvents events = new MapEvents(context, engine, failures);
-    try (FetchMonitor monitor = new FetchMonitor(context, engine, failures)) {
+    MapEvents events = new MapEvents(context, engine, failures, timeline);
+    try (FetchMonitor monitor = new FetchMonitor(context, engine, failures, settings.tls)) {
       while (true) {
         if (files == null) {
           events.forward(Time.monotonicNow());
         }
         final boolean ready = poll();
+        for (int map : engine.takeFetched()) {
+          failures.handleDone(map);
+          timeline.handleSettled(map);
+        }
         monitor.update(Time.monotonicNow());
         counters.setFailures(failures.count());
         Engine.Tally tally = engine.takeTally();
@@ -94,7 +116,15 @@ final class NativeShuffle {
           return ready;
         }
         context.getCopyPhase().set((float) tally.mapsDone / settings.maps);
+        logWait(tally);
       }
+    }
+  }
+
+  private void logWait(Engine.Tally tally) {
+    String wait = timeline.pollWait(tally, Time.monotonicNow());
+    if (wait != null) {
+      LOG.info("ringmerge is still shuffling: {}", wait);
     }
   }
 
@@ -123,12 +153,24 @@ final class NativeShuffle {
     return records.poll();
   }
 
+  /** How to resume after {@code given}, which is all that {@link #records} has given. */
+  Resumption resumption(Prefix given) {
+    return wholeGroups != null && settings.combiner.hasCombined()
+        ? wholeGroups.after(given) : given;
+  }
+
+  /** Call {@link #close} first. */
+  String summary() {
+    return summary;
+  }
+
   /** Settles the counters and frees the engine. A second call does nothing. */
   void close() throws IOException {
-    if (!isClosed) {
-      isClosed = true;
+    if (summary == null) {
+      summary = "the engine did not stop in order";
       engine.stop("the shuffle has been closed");
       counters.update(engine.takeTally());
+      summary = timeline.summary(engine.takeTally(), Time.monotonicNow());
     }
   }
 }

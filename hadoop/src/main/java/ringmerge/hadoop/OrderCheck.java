@@ -7,21 +7,30 @@ import org.apache.hadoop.io.RawComparator;
 /** Checks with the job's own comparator that no key of the merged stream is less than the last. */
 final class OrderCheck {
   private static final int SHOWN_BYTES_MAX = 40;
+  /** A sample is the first period's keys, and then the start of each period. */
+  private static final int PERIOD_KEYS = 4096;
+  private static final int SAMPLED_KEYS = 64;
 
   private final RawComparator<?> comparator;
-  /** A copy of the previous key, or null before the first. */
+  private final boolean samples;
+  private long keys;
+  /** A copy of the last key that was checked, or null before the first. */
   private BytesWritable previous;
 
-  OrderCheck(RawComparator<?> comparator) {
+  OrderCheck(RawComparator<?> comparator, boolean samples) {
     this.comparator = comparator;
+    this.samples = samples;
   }
 
   void accept(byte[] bytes, int offset, int length) throws IOException {
+    if (samples && ++keys > PERIOD_KEYS && keys % PERIOD_KEYS >= SAMPLED_KEYS) {
+      return;
+    }
     if (previous == null) {
       previous = new BytesWritable();
     } else if (comparator.compare(
         previous.getBytes(), 0, previous.getLength(), bytes, offset, length) > 0) {
-      throw new Engine.UnsortedException("the declared order is not that of "
+      throw new Engine.UnsortedException("the engine's order is not that of "
           + comparator.getClass().getName() + ", by which the merged records are not sorted: "
           + show(previous.getBytes(), 0, previous.getLength()) + " comes before "
           + show(bytes, offset, length));

@@ -5,11 +5,10 @@ import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import java.util.zip.CRC32;
 import org.apache.hadoop.io.DataInputBuffer;
-import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.util.Progressable;
 
-/** The length and checksum of a stream's first records, framed as in {@link BatchIterator}. */
-final class Prefix {
+/** The length and checksum of a stream's first records, framed as in {@link Records}. */
+final class Prefix implements Resumption {
   private final CRC32 checksum = new CRC32();
   private long bytes;
 
@@ -26,11 +25,10 @@ final class Prefix {
     return bytes;
   }
 
-  /** Reads past this prefix in another stream, and fails unless that stream starts with it. */
-  void skipIn(RawKeyValueIterator records, Progressable task) throws IOException {
+  @Override
+  public void skipIn(StableMerge records, Progressable task) throws IOException {
     Prefix skipped = new Prefix();
-    ByteBuffer header =
-        ByteBuffer.allocate(BatchIterator.HEADER_BYTES).order(ByteOrder.LITTLE_ENDIAN);
+    ByteBuffer header = ByteBuffer.allocate(Records.HEADER_BYTES).order(ByteOrder.LITTLE_ENDIAN);
     while (skipped.bytes < bytes && records.next()) {
       header.putInt(0, length(records.getKey())).putInt(Integer.BYTES, length(records.getValue()));
       skipped.add(header.array(), 0, header.capacity());

@@ -4,6 +4,7 @@ import java.io.IOException;
 import java.io.UncheckedIOException;
 import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.mapred.ShuffleConsumerPlugin;
+import org.apache.hadoop.mapred.TaskStatus;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
@@ -16,22 +17,30 @@ import org.slf4j.LoggerFactory;
 public final class RingmergeShuffle<K, V> implements ShuffleConsumerPlugin<K, V> {
   private static final Logger LOG = LoggerFactory.getLogger(RingmergeShuffle.class);
 
+  private Context<K, V> context;
   private StockShuffle<K, V> stock;
-  /** Null if the task is delegated from the start. */
+  private EngineSettings settings;
+  /** These two are null if the task is delegated from the start, and then it has a reason. */
+  private NativeShuffle engine;
   private Failover ours;
+  private String reason;
 
   @Override
   public void init(Context<K, V> context) {
+    this.context = context;
     TaskCounters counters = new TaskCounters(context);
     stock = new StockShuffle<>(context, counters);
     try {
-      EngineSettings settings = new EngineSettings(context);
-      ours = new Failover(new NativeShuffle(context, settings, counters), stock, settings);
+      settings = new EngineSettings(context);
+      engine = new NativeShuffle(context, settings, counters);
+      ours = new Failover(engine, stock, settings);
       LOG.info("ringmerge runs this shuffle: {}", settings);
     } catch (DelegateException e) {
-      LOG.warn("ringmerge delegates to the stock shuffle: {}", e.getMessage());
+      reason = e.getMessage();
+      LOG.warn("ringmerge delegates to the stock shuffle: {}", reason);
     } catch (RuntimeException | LinkageError e) {
-      LOG.warn("ringmerge delegates to the stock shuffle: {}", e.toString(), e);
+      reason = e.toString();
+      LOG.warn("ringmerge delegates to the stock shuffle: {}", reason, e);
     }
   }
 
@@ -42,16 +51,32 @@ public final class RingmergeShuffle<K, V> implements ShuffleConsumerPlugin<K, V>
 
   @Override
   public void close() {
+    if (stock == null) {
+      return;
+    }
     try {
       if (ours != null) {
         ours.finish();
+        reason = ours.reason();
       }
+      report();
     } catch (IOException e) {
       throw new UncheckedIOException(e);
     } finally {
-      if (stock != null) {
-        stock.close();
+      stock.close();
+      if (settings != null) {
+        settings.close();
       }
+    }
+  }
+
+  private void report() {
+    LOG.info("ringmerge summary: {}; {}", engine == null ? "no engine ran" : engine.summary(),
+        reason == null ? "not delegated" : "delegated: " + reason);
+    // The job's history keeps each attempt's last status. The reducer has only the task's own part.
+    if (reason != null && context.getStatus().getPhase() == TaskStatus.Phase.REDUCE) {
+      context.getReduceTask().getProgress().phase()
+          .setStatus("reduce; ringmerge delegated: " + reason);
     }
   }
 }

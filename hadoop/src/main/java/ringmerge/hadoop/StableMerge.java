@@ -9,10 +9,11 @@ import org.apache.hadoop.fs.FileSystem;
 import org.apache.hadoop.fs.Path;
 import org.apache.hadoop.io.DataInputBuffer;
 import org.apache.hadoop.io.IOUtils;
-import org.apache.hadoop.io.RawComparator;
 import org.apache.hadoop.mapred.IFile;
+import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.mapred.ShuffleConsumerPlugin.Context;
+import org.apache.hadoop.mapreduce.CryptoUtils;
 import org.apache.hadoop.util.Progress;
 
 /** Merges IFiles by the job's comparator. Unlike in Hadoop's Merger, an earlier file wins a tie. */
@@ -37,7 +38,7 @@ final class StableMerge implements RawKeyValueIterator {
     }
   }
 
-  private final RawComparator<?> comparator;
+  private final JobComparator comparator;
   private final List<Input> inputs = new ArrayList<>();
   private final PriorityQueue<Input> waiting = new PriorityQueue<>();
   private final DataInputBuffer value = new DataInputBuffer();
@@ -45,16 +46,20 @@ final class StableMerge implements RawKeyValueIterator {
   private long totalBytes;
   private long readBytes;
   private Input current;
+  private boolean repeats;
 
   StableMerge(Context<?, ?> context, List<File> files) throws IOException {
-    comparator = context.getJobConf().getOutputKeyComparator();
+    JobConf conf = context.getJobConf();
+    comparator = new JobComparator(conf.getOutputKeyComparator(), context.getReporter());
     value.reset(new byte[0], 0);
-    FileSystem disk = FileSystem.getLocal(context.getJobConf()).getRaw();
+    FileSystem disk = FileSystem.getLocal(conf).getRaw();
     try {
       for (File file : files) {
         totalBytes += file.length();
-        Input input = new Input(new IFile.Reader<>(context.getJobConf(), disk,
-            new Path(file.toURI()), context.getCodec(), context.getSpilledRecordsCounter()));
+        Input input = new Input(new IFile.Reader<>(conf,
+            CryptoUtils.wrapIfNecessary(conf, disk.open(new Path(file.toURI()))),
+            file.length() - CryptoUtils.cryptoPadding(conf), context.getCodec(),
+            context.getSpilledRecordsCounter()));
         inputs.add(input);
         advance(input);
       }
@@ -64,8 +69,17 @@ final class StableMerge implements RawKeyValueIterator {
     }
   }
 
+  /** Has the next call of {@link #next} give the current record again. */
+  void repeat() {
+    repeats = true;
+  }
+
   @Override
   public boolean next() throws IOException {
+    if (repeats) {
+      repeats = false;
+      return true;
+    }
     if (current != null) {
       advance(current);
     }

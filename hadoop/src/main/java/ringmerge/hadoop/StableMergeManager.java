@@ -20,6 +20,7 @@ import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.mapred.Reporter;
 import org.apache.hadoop.mapred.ShuffleConsumerPlugin.Context;
+import org.apache.hadoop.mapreduce.CryptoUtils;
 import org.apache.hadoop.mapreduce.MRJobConfig;
 import org.apache.hadoop.mapreduce.TaskAttemptID;
 import org.apache.hadoop.mapreduce.task.reduce.MapHost;
@@ -51,7 +52,7 @@ final class StableMergeManager<K, V> implements MergeManager<K, V> {
   public MapOutput<K, V> reserve(TaskAttemptID map, long rawBytes, int fetcher) throws IOException {
     // Hadoop blames the map for a failure in shuffle, and this node for one here.
     File file = newFile(rawBytes);
-    OutputStream out = new FileOutputStream(file);
+    OutputStream out = create(file);
     return new MapOutput<K, V>(map, rawBytes, true) {
       @Override
       public void shuffle(MapHost host, InputStream in, long storedBytes, long ignored,
@@ -98,8 +99,7 @@ final class StableMergeManager<K, V> implements MergeManager<K, V> {
   private File mergeToFile(List<File> inputs) throws IOException {
     File file = newFile(inputs.stream().mapToLong(File::length).sum());
     StableMerge records = open(inputs);
-    try (FSDataOutputStream out =
-        new FSDataOutputStream(new BufferedOutputStream(new FileOutputStream(file)), null)) {
+    try (FSDataOutputStream out = create(file)) {
       IFile.Writer<K, V> writer =
           new IFile.Writer<>(conf, out, null, null, context.getCodec(), null);
       while (records.next()) {
@@ -111,6 +111,12 @@ final class StableMergeManager<K, V> implements MergeManager<K, V> {
       records.close();
     }
     return file;
+  }
+
+  /** It is encrypted if the job asks for that. */
+  private FSDataOutputStream create(File file) throws IOException {
+    return CryptoUtils.wrapIfNecessary(conf,
+        new FSDataOutputStream(new BufferedOutputStream(new FileOutputStream(file)), null));
   }
 
   /** The files lose their names at once, so their space is freed however the task ends. */

@@ -30,7 +30,7 @@ final class StockShuffle<K, V> {
    * Gives the records that follow those which the engine gave. Hadoop's merge orders equal keys in
    * no set way and may combine them, so only its fetchers are used here.
    */
-  RawKeyValueIterator resumeAfter(Prefix given) throws IOException, InterruptedException {
+  RawKeyValueIterator resumeAfter(Resumption given) throws IOException, InterruptedException {
     stableMerges = new StableMergeManager<>(context);
     shuffle = new Shuffle<K, V>() {
       @Override
@@ -41,7 +41,7 @@ final class StockShuffle<K, V> {
     };
     boolean resumed = false;
     try {
-      RawKeyValueIterator records = fetchAndMerge();
+      StableMerge records = (StableMerge) fetchAndMerge();
       given.skipIn(records, context.getReporter());
       resumed = true;
       return records;

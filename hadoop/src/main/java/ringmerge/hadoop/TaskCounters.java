@@ -17,12 +17,14 @@ final class TaskCounters {
 
   private final Context<?, ?> context;
   private long fetchErrors;
+  private boolean wasNative;
 
   TaskCounters(Context<?, ?> context) {
     this.context = context;
   }
 
   void startNative() {
+    wasNative = true;
     set("NATIVE_TASKS", 1);
     set("DELEGATED_TASKS", 0);
   }
@@ -31,6 +33,7 @@ final class TaskCounters {
   void startDelegated() {
     set("NATIVE_TASKS", 0);
     set("DELEGATED_TASKS", 1);
+    set("DELEGATED_AFTER_START", wasNative ? 1 : 0);
     setFetched(0, 0);
     setFailures(0);
   }

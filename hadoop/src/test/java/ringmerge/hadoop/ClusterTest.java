@@ -21,6 +21,7 @@ import org.apache.hadoop.examples.terasort.TeraValidate;
 import org.apache.hadoop.io.BytesWritable;
 import org.apache.hadoop.io.IntWritable;
 import org.apache.hadoop.io.Text;
+import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapreduce.Cluster;
 import org.apache.hadoop.mapreduce.Job;
 import org.apache.hadoop.mapreduce.JobCounter;
@@ -30,6 +31,7 @@ import org.apache.hadoop.mapreduce.OutputCommitter;
 import org.apache.hadoop.mapreduce.Reducer;
 import org.apache.hadoop.mapreduce.TaskAttemptContext;
 import org.apache.hadoop.mapreduce.TaskCounter;
+import org.apache.hadoop.mapreduce.TaskReport;
 import org.apache.hadoop.mapreduce.TaskType;
 import org.apache.hadoop.mapreduce.lib.output.TextOutputFormat;
 import org.apache.hadoop.util.Tool;
@@ -109,17 +111,13 @@ class ClusterTest {
   }
 
   @Test
-  void secondarySortIsDelegatedUntilItsOrderIsDeclared() throws Exception {
+  void secondarySortRunsInItsKnownOrderAndInJavas() throws Exception {
     Result stock = run(jobs.secondarySort(cluster.stock()));
-    run(jobs.secondarySort(cluster.plugin())).assertTasks(0, REDUCES).assertSame(stock);
-    run(jobs.secondarySort(cluster.plugin("ringmerge.key.order=raw")))
+    run(jobs.secondarySort(cluster.plugin())).assertTasks(REDUCES, 0).assertSame(stock);
+    run(jobs.secondarySort(cluster.plugin("ringmerge.key.order=java")))
         .assertTasks(REDUCES, 0).assertSame(stock);
-  }
-
-  @Test
-  void encryptedJobIsDelegated() throws Exception {
-    run(jobs.wordCount(cluster.plugin("mapreduce.job.encrypted-intermediate-data=true")))
-        .assertTasks(0, REDUCES).assertSameOutput(stockWordCount());
+    assertEquals("raw",
+        KeyOrder.of(new JobConf(jobs.secondarySort(local()).getConfiguration())).name);
   }
 
   @Test
@@ -147,8 +145,10 @@ class ClusterTest {
   /** One reduce has the long key. The other runs natively, in the least that YARN grants. */
   @Test
   void jobAtTheLimitsFinishesInOneAttempt() throws Exception {
-    run(jobs.atTheLimits(cluster.plugin("mapreduce.reduce.java.opts=-Xmx256m")))
-        .assertTasks(1, 1).assertSame(run(jobs.atTheLimits(local())));
+    Job job = jobs.atTheLimits(cluster.plugin("mapreduce.reduce.java.opts=-Xmx256m"));
+    run(job).assertTasks(1, 1).assertSame(run(jobs.atTheLimits(local())));
+    assertEquals(1, Stream.of(job.getTaskReports(TaskType.REDUCE)).map(TaskReport::getState)
+        .filter(state -> state.contains("ringmerge delegated: map")).count());
   }
 
   @Test

@@ -173,14 +173,6 @@ class FailoverTest extends ShuffleFixture {
     }
   }
 
-  /** A thread's next shuffle stops the engine of its last, as a lack of memory would. */
-  private void stopEngine() throws Exception {
-    RingmergeShuffle<Object, Object> other = new RingmergeShuffle<>();
-    other.init(localTask().context());
-    other.run();
-    other.close();
-  }
-
   private static List<String> keys(List<String> records) {
     return records.stream().map(record -> record.substring(0, record.indexOf(' '))).toList();
   }

@@ -44,6 +44,11 @@ final class LoopbackCluster implements AutoCloseable {
   private final MiniMRYarnCluster cluster;
 
   LoopbackCluster() throws IOException {
+    this(new Configuration(false));
+  }
+
+  /** With more of the site's settings. */
+  LoopbackCluster(Configuration more) throws IOException {
     // The ShuffleHandler and the application master listen on every address that there is.
     assertTrue(Collections.list(NetworkInterface.getNetworkInterfaces()).stream()
         .flatMap(each -> Collections.list(each.getInetAddresses()).stream())
@@ -58,7 +63,9 @@ final class LoopbackCluster implements AutoCloseable {
     System.setProperty("test.build.data", DIR.toString());
 
     cluster = new MiniMRYarnCluster("yarn", 2);
-    cluster.init(site());
+    Configuration site = site();
+    more.forEach(setting -> site.set(setting.getKey(), setting.getValue()));
+    cluster.init(site);
     cluster.start();
     ContainersMonitor monitor =
         cluster.getNodeManager(0).getNMContext().getContainerManager().getContainersMonitor();

@@ -41,11 +41,12 @@ class MemoryBudgetTest {
   }
 
   @Test
-  void streamingNeedsAnExplicitBudget() throws DelegateException {
+  void streamingTakesOnlyWhatTheStockShuffleWouldFillInTheHeap() throws DelegateException {
     conf.set("stream.reduce.streamprocessor", "cat");
-    assertThrows(DelegateException.class, () -> MemoryBudget.of(conf, true));
-    conf.set(MemoryBudget.MEMORY, "1g");
-    assertEquals(1024 * MIB, MemoryBudget.of(conf, true).bytes);
+    assertEquals(241, budgetMib(1024, 820, 1500));
+    assertEquals(53, budgetMib(4096, 256, 1000));
+    conf.setFloat("mapreduce.reduce.shuffle.input.buffer.percent", 0.1f);
+    assertEquals(49, budgetMib(1024, 820, 1500));
   }
 
   @Test

@@ -86,6 +86,14 @@ abstract class ShuffleFixture {
         task.counter(TaskCounter.REDUCE_SHUFFLE_BYTES));
   }
 
+  /** A thread's next shuffle stops the engine of its last, as a lack of memory would. */
+  void stopEngine() throws Exception {
+    RingmergeShuffle<Object, Object> other = new RingmergeShuffle<>();
+    other.init(localTask().context());
+    other.run();
+    other.close();
+  }
+
   static List<String> ours(StandInTask task) throws Exception {
     return drain(new RingmergeShuffle<>(), task.context());
   }

@@ -40,9 +40,6 @@ class ShuffleTest extends ShuffleFixture {
   /** A codec that the engine cannot know. */
   static final class OwnCodec extends DefaultCodec {}
 
-  /** A comparator that the engine cannot know. */
-  static final class OwnComparator extends Text.Comparator {}
-
   static Stream<Function<Random, Writable>> builtInKeys() {
     double[] doubles = {Double.NaN, -0.0, 0.0, -1.5, 2, Double.NEGATIVE_INFINITY};
     return Stream.of(WORDS,
@@ -100,7 +97,6 @@ class ShuffleTest extends ShuffleFixture {
 
   @ParameterizedTest
   @ValueSource(strings = {
-      "mapreduce.job.output.key.comparator.class=ringmerge.hadoop.ShuffleTest$OwnComparator",
       "mapreduce.map.output.compress.codec=ringmerge.hadoop.ShuffleTest$OwnCodec",
       "ringmerge.key.order=texxt", "ringmerge.memory=8m", "ringmerge.memory=plenty",
       "ringmerge.threads=-1", "ringmerge.native.attempts=0"})
@@ -110,13 +106,13 @@ class ShuffleTest extends ShuffleFixture {
   }
 
   @Test
-  void attemptsCountFromTheMastersRestartAndTlsIsRefused() throws Exception {
+  void attemptsCountFromTheMastersRestart() throws Exception {
     write(WORDS);
     StandInTask task = localTask();
     task.setAttempt(1000);
     assertEquals(MAPS, new EngineSettings(task.context()).maps);
-    conf.setBoolean("mapreduce.shuffle.ssl.enabled", true);
-    assertThrows(DelegateException.class, () -> new EngineSettings(localTask().context()));
+    task.setAttempt(1001);
+    assertThrows(DelegateException.class, () -> new EngineSettings(task.context()));
   }
 
   @ParameterizedTest

@@ -13,6 +13,7 @@ import org.apache.hadoop.mapred.IFile;
 import org.apache.hadoop.mapred.IndexRecord;
 import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapred.SpillRecord;
+import org.apache.hadoop.mapreduce.CryptoUtils;
 import org.apache.hadoop.util.IndexedSortable;
 import org.apache.hadoop.util.QuickSort;
 
@@ -55,7 +56,8 @@ public final class MapOutputWriter implements IndexedSortable {
     }
     org.apache.hadoop.fs.Path path = JobDirectory.hadoopPath(file);
     SpillRecord index = new SpillRecord(1);
-    try (FSDataOutputStream out = FileSystem.getLocal(conf).getRaw().create(path, true, 1 << 17)) {
+    try (FSDataOutputStream out = CryptoUtils.wrapIfNecessary(
+        conf, FileSystem.getLocal(conf).getRaw().create(path, true, 1 << 17))) {
       IFile.Writer writer = new IFile.Writer(conf, out, conf.getMapOutputKeyClass(),
           conf.getMapOutputValueClass(), JobDirectory.codec(conf), null);
       DataInputBuffer key = new DataInputBuffer();
@@ -66,7 +68,9 @@ public final class MapOutputWriter implements IndexedSortable {
         writer.append(key, value);
       }
       writer.close();
-      index.putIndex(new IndexRecord(0, writer.getRawLength(), writer.getCompressedLength()), 0);
+      int prefixBytes = CryptoUtils.cryptoPadding(conf);
+      index.putIndex(new IndexRecord(
+          0, writer.getRawLength() + prefixBytes, writer.getCompressedLength() + prefixBytes), 0);
     }
     index.writeToFile(path.suffix(".index"), conf);
   }

@@ -19,6 +19,7 @@ import org.apache.hadoop.mapred.MapOutputFile;
 import org.apache.hadoop.mapred.MapTaskCompletionEventsUpdate;
 import org.apache.hadoop.mapred.ReduceTask;
 import org.apache.hadoop.mapred.ShuffleConsumerPlugin;
+import org.apache.hadoop.mapred.Task.CombineOutputCollector;
 import org.apache.hadoop.mapred.TaskAttemptID;
 import org.apache.hadoop.mapred.TaskCompletionEvent;
 import org.apache.hadoop.mapred.TaskStatus;
@@ -26,6 +27,7 @@ import org.apache.hadoop.mapred.TaskUmbilicalProtocol;
 import org.apache.hadoop.mapreduce.MRConfig;
 import org.apache.hadoop.mapreduce.TaskCounter;
 import org.apache.hadoop.mapreduce.security.token.JobTokenSecretManager;
+import org.apache.hadoop.util.Progress;
 
 /** Plays the reduce task and the application master around a shuffle plugin. */
 public final class StandInTask {
@@ -98,6 +100,7 @@ public final class StandInTask {
   }
 
   /** What ReduceTask would pass to the plugin's init. */
+  @SuppressWarnings("unchecked")
   public ShuffleConsumerPlugin.Context<Object, Object> context()
       throws IOException, IllegalAccessException {
     ReduceTask task = new ReduceTask("", id, 0, job.maps().size(), 1);
@@ -106,17 +109,22 @@ public final class StandInTask {
     if (localMaps == null) {
       task.setShuffleSecret(JobTokenSecretManager.createSecretKey(job.secret()));
     }
+    Progress copy = task.getProgress().addPhase("copy");
+    Progress sort = task.getProgress().addPhase("sort");
+    task.getProgress().addPhase("reduce");
     return new ShuffleConsumerPlugin.Context<>(
         id, conf, FileSystem.getLocal(conf), umbilical(),
-        new LocalDirAllocator(MRConfig.LOCAL_DIR), reporter, JobDirectory.codec(conf), null, null,
+        new LocalDirAllocator(MRConfig.LOCAL_DIR), reporter, JobDirectory.codec(conf),
+        conf.getCombinerClass(),
+        new CombineOutputCollector<>(
+            reporter.getCounter(TaskCounter.COMBINE_OUTPUT_RECORDS), reporter, conf),
         reporter.getCounter(TaskCounter.SPILLED_RECORDS),
         reporter.getCounter(TaskCounter.COMBINE_INPUT_RECORDS),
         reporter.getCounter(TaskCounter.SHUFFLED_MAPS),
         reporter.getCounter(TaskCounter.REDUCE_SHUFFLE_BYTES),
         reporter.getCounter(TaskCounter.FAILED_SHUFFLE),
         reporter.getCounter(TaskCounter.MERGED_MAP_OUTPUTS),
-        status, task.getProgress().addPhase("copy"), task.getProgress().addPhase("sort"), task,
-        task.getMapOutputFile(), localMaps);
+        status, copy, sort, task, task.getMapOutputFile(), localMaps);
   }
 
   private TaskUmbilicalProtocol umbilical() {

@@ -1,0 +1,32 @@
+package ringmerge.hadoop;
+
+/**
+ * Reads the records that the engine hands over.
+ *
+ * <pre>record = i32 key length, i32 value length, key, value        (little-endian)</pre>
+ */
+final class Records {
+  static final int HEADER_BYTES = 2 * Integer.BYTES;
+
+  private Records() {}
+
+  static int keyBytes(byte[] bytes, int record) {
+    return intAt(bytes, record);
+  }
+
+  static int valueBytes(byte[] bytes, int record) {
+    return intAt(bytes, record + Integer.BYTES);
+  }
+
+  /** As much as the bytes before {@code limit} tell: the header's size, until that is whole. */
+  static long size(byte[] bytes, int record, int limit) {
+    return limit - record < HEADER_BYTES
+        ? HEADER_BYTES
+        : (long) HEADER_BYTES + keyBytes(bytes, record) + valueBytes(bytes, record);
+  }
+
+  static int intAt(byte[] bytes, int at) {
+    return bytes[at] & 0xff | (bytes[at + 1] & 0xff) << 8 | (bytes[at + 2] & 0xff) << 16
+        | bytes[at + 3] << 24;
+  }
+}

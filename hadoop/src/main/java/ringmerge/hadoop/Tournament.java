@@ -1,0 +1,122 @@
+package ringmerge.hadoop;
+
+import java.util.Arrays;
+import org.apache.hadoop.util.Progressable;
+
+/**
+ * A loser tree over the keys of one slab, which the engine hands over some at a time. The trait of
+ * this name in src/merge/foreign.rs has the contract, and the JNI library calls this by name.
+ *
+ * <pre>key = i32 length, i32 rank, bytes        (little-endian)</pre>
+ */
+final class Tournament {
+  private static final int HEADER_BYTES = 2 * Integer.BYTES;
+  private static final int ENDED = -1;
+
+  /** The result of {@link #play}. */
+  final int[] winners;
+
+  private final JobComparator order;
+  private final Progressable task;
+  /** For each input: its keys, their end, and where its current key is. */
+  private final byte[][] keys;
+  private final int[] ends;
+  private final int[] starts;
+  private final int[] lengths;
+  /** Node 1 is the root, and input i enters at node (inputs + i) / 2. */
+  private final int[] losers;
+  private int inputsUnseen;
+  /** The array that an input had last. It keeps the last winner's key through one more call. */
+  private byte[] spare = new byte[0];
+  private int last = -1;
+  private int lastStart;
+  private int lastLength;
+
+  Tournament(JobComparator order, int inputs, int keysMax, Progressable task) {
+    this.order = order;
+    this.task = task;
+    winners = new int[keysMax];
+    keys = new byte[inputs][];
+    Arrays.fill(keys, spare);
+    ends = new int[inputs];
+    starts = new int[inputs];
+    lengths = new int[inputs];
+    losers = new int[inputs];
+    inputsUnseen = inputs;
+  }
+
+  /** Gives an input the first {@code bytes} of the inbox. Returns the number of winners. */
+  int play(int input, int bytes) {
+    task.progress();
+    byte[] lastKeys = keys[input];
+    keys[input] = spare.length >= bytes ? spare : new byte[bytes + bytes / 8];
+    spare = lastKeys;
+    System.arraycopy(order.inbox, 0, keys[input], 0, bytes);
+    ends[input] = bytes;
+    moveTo(input, 0);
+    if (inputsUnseen > 0 && --inputsUnseen > 0) {
+      return 0;
+    }
+
+    int count = 0;
+    int winner = last < 0 ? build(1) : replay(input);
+    while (lengths[winner] != ENDED) {
+      // A key that is less than the one before it in its input beats every other input's too.
+      if (winner == last && order.isAfter(
+          lastKeys, lastStart, lastLength, keys[winner], starts[winner], lengths[winner])) {
+        winners[count++] = ~winner;
+        break;
+      }
+      last = winners[count++] = winner;
+      lastKeys = keys[winner];
+      lastStart = starts[winner];
+      lastLength = lengths[winner];
+      if (lastStart + lastLength == ends[winner]) {
+        break;
+      }
+      moveTo(winner, lastStart + lastLength);
+      winner = replay(winner);
+    }
+    return count;
+  }
+
+  private void moveTo(int input, int offset) {
+    starts[input] = offset + HEADER_BYTES;
+    lengths[input] = offset == ends[input] ? ENDED : Records.intAt(keys[input], offset);
+  }
+
+  /** Plays the matches under a node, and returns their winner. */
+  private int build(int node) {
+    if (node >= losers.length) {
+      return node - losers.length;
+    }
+    int left = build(2 * node);
+    int right = build(2 * node + 1);
+    int winner = beats(left, right) ? left : right;
+    losers[node] = left + right - winner;
+    return winner;
+  }
+
+  private int replay(int input) {
+    int rising = input;
+    for (int node = (losers.length + input) / 2; node > 0; node /= 2) {
+      int waiting = losers[node];
+      int winner = beats(waiting, rising) ? waiting : rising;
+      losers[node] = waiting + rising - winner;
+      rising = winner;
+    }
+    return rising;
+  }
+
+  private boolean beats(int a, int b) {
+    if (lengths[a] == ENDED || lengths[b] == ENDED) {
+      return lengths[b] == ENDED;
+    }
+    int byKey = order.compare(keys[a], starts[a], lengths[a], keys[b], starts[b], lengths[b]);
+    return (byKey == 0 ? rank(a) - rank(b) : byKey) < 0;
+  }
+
+  private int rank(int input) {
+    return Records.intAt(keys[input], starts[input] - Integer.BYTES);
+  }
+}
