@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use event_listener::{Event, EventListener};
 use futures_channel::oneshot;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::arena::{Arena, Frame};
 use super::holding::{self, Use};
@@ -144,6 +144,12 @@ impl Budget {
     fn update<T>(&self, change: impl FnOnce(&mut State) -> (T, bool)) -> T {
         let mut state = self.state.lock();
         let (output, concerns_waiters) = change(&mut state);
+        self.announce(state, concerns_waiters);
+        output
+    }
+
+    /// Wakes whom a change concerns, once the lock is free.
+    fn announce(&self, mut state: MutexGuard<'_, State>, concerns_waiters: bool) {
         if state.ledger.finish_shrinking() {
             self.fit_arena(&state);
         }
@@ -154,7 +160,6 @@ impl Budget {
         if concerns_waiters {
             self.changed.notify(usize::MAX);
         }
-        output
     }
 
     /// Gives the kernel the free pages that the budget has no room for beside the heap.
@@ -288,22 +293,20 @@ impl Account {
     ) -> Option<Charge> {
         let (Entry { budget, id, .. }, page_bytes) = (&*self.0, self.limits().page_bytes);
         let bytes = pages.saturating_mul(page_bytes).saturating_add(heap_bytes);
-        let is_granted = budget.update(|state| {
-            if !state.ledger.try_charge(*id, kind, bytes) {
-                return (false, false);
-            }
-            next.into_iter().for_each(|next| state.ledger.change(*id, |held| held.state = next));
-            state.heap_bytes += heap_bytes;
-            if heap_bytes > 0 {
-                budget.fit_arena(state);
-            }
-            (
-                true,
-                matches!(kind, Use::Pinned | Use::Inbox | Use::Record)
-                    && state.ledger.has_waiters(),
-            )
-        });
-        is_granted.then(|| Charge { account: self.clone(), kind, bytes, heap_bytes })
+        let mut state = budget.state.lock();
+        // A refusal wakes nobody. A debtor that it woke would only ask again.
+        if !state.ledger.try_charge(*id, kind, bytes) {
+            return None;
+        }
+        next.into_iter().for_each(|next| state.ledger.change(*id, |held| held.state = next));
+        state.heap_bytes += heap_bytes;
+        if heap_bytes > 0 {
+            budget.fit_arena(&state);
+        }
+        let concerns_waiters =
+            matches!(kind, Use::Pinned | Use::Inbox | Use::Record) && state.ledger.has_waiters();
+        budget.announce(state, concerns_waiters);
+        Some(Charge { account: self.clone(), kind, bytes, heap_bytes })
     }
 
     /// The caller has a charge for it.
@@ -412,5 +415,24 @@ impl Drop for Charge {
             state.heap_bytes -= self.heap_bytes;
             (state.ledger.change(*id, |held| *held.of(self.kind) -= self.bytes as i64), true)
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::{block_on, poll_once};
+
+    use super::*;
+
+    #[test]
+    fn a_debtor_is_not_woken_by_its_own_refused_charge() {
+        let limits = Limits::new(64 << 20, 1, 2, None, 1 << 16).unwrap();
+        let budget = Budget::new(limits, || ()).unwrap();
+        let account = block_on(budget.admit()).unwrap();
+        let _data = account.try_data(account.room().data / limits.page_bytes).unwrap();
+        budget.set_memory(32 << 20).unwrap();
+        let owes = account.owes();
+        assert!(account.room().owed > 0 && account.try_start_reading(1, 0).is_err());
+        assert!(block_on(poll_once(owes)).is_none());
     }
 }
