@@ -17,16 +17,29 @@ use super::text_file;
 /// Several times a system's whole list of authorities.
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
+// A value may start with a hyphen, so that a key which is given in place of its file is not echoed.
 #[derive(Clone, Default, clap::Args)]
 pub struct Certificates {
     /// Use TLS, and trust a peer only if one of the certificates in this PEM file vouches for it
-    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    #[arg(long, value_name = "FILE", allow_hyphen_values = true, help_heading = "TLS")]
     pub tls_ca: Option<PathBuf>,
     /// Use TLS, and show the peer this PEM chain, our own certificate first
-    #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "TLS")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        allow_hyphen_values = true,
+        requires = "tls_key",
+        help_heading = "TLS"
+    )]
     pub tls_cert: Option<PathBuf>,
     /// That certificate's private key, in PEM and without a password
-    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "TLS")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        allow_hyphen_values = true,
+        requires = "tls_cert",
+        help_heading = "TLS"
+    )]
     pub tls_key: Option<PathBuf>,
 }
 
@@ -83,7 +96,7 @@ impl Certificates {
 
     fn identity(&self) -> Result<Option<Identity>> {
         let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) else { return Ok(None) };
-        let key = read_pem("--tls-key", key, "private key without a password")?.swap_remove(0);
+        let key = read_pem("--tls-key", key, "private key")?.swap_remove(0);
         Ok(Some((read_pem("--tls-cert", chain, "certificate")?, key)))
     }
 }
@@ -95,6 +108,9 @@ fn provider() -> Arc<rustls::crypto::CryptoProvider> {
 
 /// At least one item. The parser's own errors are left out, since they can quote a line of a key.
 fn read_pem<T: PemObject>(flag: &str, path: &Path, what: &str) -> Result<Vec<T>> {
+    if path.to_string_lossy().contains("-----") {
+        return Err(usage!("{flag} takes the name of a PEM file, and not its text"));
+    }
     let mut text = Vec::new();
     text_file::open(path)
         .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut text))
@@ -102,11 +118,18 @@ fn read_pem<T: PemObject>(flag: &str, path: &Path, what: &str) -> Result<Vec<T>>
     if text.len() as u64 > FILE_BYTES_MAX {
         return Err(wrong(flag, path, &"it is larger than 1 MiB"));
     }
-    match T::pem_slice_iter(&text).collect::<Result<Vec<_>, _>>() {
-        Ok(items) if items.is_empty() => Err(wrong(flag, path, &format!("it has no PEM {what}"))),
-        Ok(items) => Ok(items),
-        Err(_) => Err(wrong(flag, path, &"its PEM is damaged or cut short")),
-    }
+    // Files that were joined or pasted have bytes before a section or a line. The parser would skip it all.
+    let text = String::from_utf8_lossy(&text).replace("-----BEGIN", "\n-----BEGIN");
+    let text = Vec::from_iter(text.lines().map(str::trim)).join("\n");
+    let problem = match T::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {
+        Ok(items) if !items.is_empty() => return Ok(items),
+        _ if text.contains("ENCRYPTED") => {
+            "its key has a password; remove that with `openssl pkey`".into()
+        }
+        Ok(_) => format!("it has no PEM {what}; `openssl` converts other forms"),
+        Err(_) => "its PEM is damaged or cut short".into(),
+    };
+    Err(wrong(flag, path, &problem))
 }
 
 fn wrong(flag: &str, path: &Path, problem: &dyn Display) -> anyhow::Error {
@@ -114,5 +137,8 @@ fn wrong(flag: &str, path: &Path, problem: &dyn Display) -> anyhow::Error {
 }
 
 fn mismatch(cause: rustls::Error) -> anyhow::Error {
-    usage!("--tls-cert and --tls-key cannot be used together: {cause}")
+    usage!(
+        "the first certificate of --tls-cert must be of version 3 and have the key of --tls-key, which \
+         must be RSA of 2048 bits or more, P-256, P-384 or Ed25519 ({cause})"
+    )
 }

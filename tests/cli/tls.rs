@@ -32,6 +32,14 @@ fn sandbox() -> Sandbox {
 fn a_job_is_the_same_through_tls_staged_and_in_one_pass() {
     let sandbox = sandbox();
     sandbox.ok("reduce job --output plain");
+    // A bundle as `cat` makes it: of a file without its last newline, and one with a byte-order mark.
+    let bundle = [
+        sandbox.read("stranger.pem").trim_ascii_end(),
+        "\u{feff}".as_bytes(),
+        &sandbox.read("ca.pem"),
+    ]
+    .concat();
+    sandbox.write("ca.pem", bundle);
     let (_server, address) = sandbox.serve(&format!("{SERVER} --tls-ca ca.pem"));
     for (out, flags) in [("a", "--one-pass never"), ("b", "--one-pass always"), ("c", "--io sync")]
     {
@@ -71,7 +79,8 @@ fn a_wrong_file_is_named_and_no_key_is_shown() {
     for (flags, words) in [
         ("--tls-cert server.pem --tls-key cut.key", "--tls-key cut.key: its PEM is damaged"),
         ("--tls-cert server.key --tls-key server.key", "it has no PEM certificate"),
-        ("--tls-cert server.pem --tls-key client.key", "cannot be used together"),
+        ("--tls-cert server.pem --tls-key client.key", "have the key of --tls-key"),
+        ("--tls-cert server.pem --tls-key -----BEGIN", "and not its text"),
         ("--tls-ca ca.pem", "needs --tls-cert"),
     ] {
         let message =

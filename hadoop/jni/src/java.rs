@@ -38,7 +38,8 @@ impl Object {
 pub fn with_java<T>(body: impl FnOnce(&mut Env) -> jni::errors::Result<T>) -> Result<T> {
     JavaVM::singleton()?.attach_current_thread_for_scope(body).map_err(|error| match error {
         Error::CaughtJavaException { name, msg, stack, .. } => {
-            anyhow!("{name}: {msg}, at {}", stack.lines().next().unwrap_or_default().trim())
+            let place = stack.lines().next().and_then(|frame| frame.split_whitespace().last());
+            anyhow!("{name}: {msg}, at {}", place.unwrap_or("an unknown place"))
         }
         error => error.into(),
     })

@@ -43,6 +43,7 @@ final class EngineSettings {
   final byte[] spillKey;
   /** Null unless map outputs are fetched through TLS. */
   final ShuffleTls tls;
+  final boolean reducesInProcess;
   final MemoryBudget budget;
   final long memoryBytes;
   final int threads;
@@ -70,6 +71,7 @@ final class EngineSettings {
         ? new JobComparator(conf.getOutputKeyComparator(), context.getReporter()) : null;
     combiner = context.getCombinerClass() == null ? null : new JobCombiner<>(context);
     spillKey = spillKey(conf);
+    reducesInProcess = MemoryBudget.reducesInProcess(conf);
     budget = MemoryBudget.of(conf, context.getLocalMapFiles() != null);
     memoryBytes = budget.bytes;
     // The node's other cores belong to other containers.
@@ -128,6 +130,9 @@ final class EngineSettings {
    */
   private static String admitAttempt(JobConf conf, int attempt) throws DelegateException {
     long allowed = Setting.number(conf, NATIVE_ATTEMPTS, 1, 0, Long.MAX_VALUE, "0 or more");
+    if (allowed == 0) {
+      throw new DelegateException("the job has opted out with " + NATIVE_ATTEMPTS + "=0");
+    }
     if (attempt >= allowed) {
       throw new DelegateException("this task has had " + attempt + " attempts already, and "
           + NATIVE_ATTEMPTS + " is " + allowed);

@@ -85,11 +85,14 @@ final class Failover implements RawKeyValueIterator {
       throw new IOException(reason, cause);
     }
     if (cause instanceof Engine.UnsortedException) {
-      if (settings.order.basis == KeyOrder.Basis.BUILT_IN) {
-        throw new IOException(reason + ". The usual cause is a combiner that changes its key, which"
-            + " leaves the job's result undefined" + settings.nextAttempt, cause);
+      // A Streaming reducer makes its own groups, and may not need its records in order.
+      if (settings.order.basis == KeyOrder.Basis.BUILT_IN && !settings.reducesInProcess) {
+        throw new IOException(reason + ". The usual cause is a combiner that changes or reorders"
+            + " its keys, which leaves the job's result undefined" + settings.nextAttempt, cause);
       }
-      if (settings.order.basis == KeyOrder.Basis.DECLARED) {
+      if (settings.comparator != null) {
+        reason += "; " + settings.comparator.contradiction();
+      } else if (settings.order.basis == KeyOrder.Basis.DECLARED) {
         reason += "; check " + settings.order.declaredBy;
       } else if (settings.order.basis == KeyOrder.Basis.KNOWN) {
         reason += "; set " + KeyOrder.DECLARED + "=java";

@@ -61,7 +61,8 @@ final class JobCombiner<K, V> {
       changesKeys = !outputHasGroups(runCombiner());
       hasCombined |= !changesKeys;
       if (changesKeys) {
-        LOG.warn("The job's combiner changes or drops keys, so ringmerge spills without it");
+        LOG.warn("ringmerge spills without the job's combiner, because by the job's comparator its"
+            + " output does not have its input's keys in their order");
       }
     }
     if (changesKeys) {

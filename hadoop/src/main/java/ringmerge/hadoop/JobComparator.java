@@ -46,6 +46,12 @@ final class JobComparator {
     return compareBothWays(inbox, 0, lengthA, inbox, lengthA, lengthB);
   }
 
+  /** What keys that are out of order may mean. */
+  String contradiction() {
+    return comparator.getClass().getName() + " may contradict itself, as on NaN or where a"
+        + " subtraction overflows; or a combiner has changed or reordered its keys";
+  }
+
   Tournament tournament(int inputs, int keysMax) {
     return new Tournament(this, inputs, keysMax, task);
   }

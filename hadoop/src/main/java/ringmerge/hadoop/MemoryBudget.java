@@ -81,7 +81,7 @@ final class MemoryBudget {
   }
 
   /** Whether the reducer is a process of its own, as under Streaming and Pipes. */
-  private static boolean reducesInProcess(JobConf conf) {
+  static boolean reducesInProcess(JobConf conf) {
     return conf.get("stream.reduce.streamprocessor") != null
         || conf.get("mapreduce.pipes.executable") != null;
   }

@@ -52,7 +52,7 @@ final class Timeline {
     toldMs = nowMs;
     List<String> waits = new ArrayList<>();
     if (fetchedMs != NOT_YET) {
-      waits.add("the merges before the first record, after " + merges(tally));
+      waits.add("its merges (" + merges(tally) + ")");
     } else {
       long unfinished = maps - tally.mapsDone - pending.size();
       if (unfinished > 0) {
@@ -82,26 +82,27 @@ final class Timeline {
   String summary(Engine.Tally tally, long endMs) {
     long fetched = fetchedMs == NOT_YET ? endMs : fetchedMs;
     long merged = mergedMs == NOT_YET ? endMs : mergedMs;
-    return "fetched " + tally.mapsDone + " of " + maps + " maps, " + mebibytes(tally.storedBytes)
+    return "fetched " + tally.mapsDone + " of " + maps + " maps, " + size(tally.storedBytes)
         + ", in " + seconds(fetched - startMs)
         + "; merged for " + seconds(merged - fetched) + " before the first record and "
         + seconds(endMs - merged) + " beside the reducer"
-        + "; spilled " + mebibytes(tally.scratchBytesWritten) + ", with " + merges(tally)
-        + "; peak memory " + mebibytes(tally.peakMemoryBytes)
+        + "; spilled " + size(tally.scratchBytesWritten) + "; " + merges(tally)
+        + "; peak memory " + size(tally.peakMemoryBytes)
         + (tally.slowestHost.isEmpty() ? "" : "; slowest host " + tally.slowestHost)
         + (tally.fallbacks.isEmpty() ? "" : "; " + tally.fallbacks);
   }
 
   private static String merges(Engine.Tally tally) {
-    return tally.mergesInMemory + " merges in memory, " + tally.mergesToDisk + " to disk and "
-        + tally.mergesOnDisk + " on disk";
+    return "passes before the final merge: " + tally.mergesInMemory + " within memory, "
+        + tally.mergesToDisk + " from memory to disk, " + tally.mergesOnDisk + " from disk to disk";
   }
 
   private static String seconds(long ms) {
     return String.format(Locale.ROOT, "%.1f s", ms / 1000.0);
   }
 
-  private static String mebibytes(long bytes) {
-    return String.format(Locale.ROOT, "%.1f MiB", bytes / (double) MemoryBudget.MIB);
+  private static String size(long bytes) {
+    return bytes < MemoryBudget.MIB ? bytes + " bytes"
+        : String.format(Locale.ROOT, "%.1f MiB", bytes / (double) MemoryBudget.MIB);
   }
 }

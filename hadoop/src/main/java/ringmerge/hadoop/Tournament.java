@@ -12,6 +12,7 @@ import org.apache.hadoop.util.Progressable;
 final class Tournament {
   private static final int HEADER_BYTES = 2 * Integer.BYTES;
   private static final int ENDED = -1;
+  private static final int SAMPLE_PERIOD = 16;
 
   /** The result of {@link #play}. */
   final int[] winners;
@@ -31,6 +32,8 @@ final class Tournament {
   private int last = -1;
   private int lastStart;
   private int lastLength;
+  private byte[] sampled;
+  private int winnersSinceSample;
 
   Tournament(JobComparator order, int inputs, int keysMax, Progressable task) {
     this.order = order;
@@ -71,6 +74,9 @@ final class Tournament {
       lastKeys = keys[winner];
       lastStart = starts[winner];
       lastLength = lengths[winner];
+      if (++winnersSinceSample == SAMPLE_PERIOD) {
+        sample(lastKeys);
+      }
       if (lastStart + lastLength == ends[winner]) {
         break;
       }
@@ -78,6 +84,16 @@ final class Tournament {
       winner = replay(winner);
     }
     return count;
+  }
+
+  /** Neighbours can be in order while the whole is not, if the comparator is not transitive. */
+  private void sample(byte[] lastKeys) {
+    byte[] key = Arrays.copyOfRange(lastKeys, lastStart, lastStart + lastLength);
+    if (sampled != null && order.isAfter(sampled, 0, sampled.length, key, 0, key.length)) {
+      throw new IllegalStateException(order.contradiction());
+    }
+    sampled = key;
+    winnersSinceSample = 0;
   }
 
   private void moveTo(int input, int offset) {

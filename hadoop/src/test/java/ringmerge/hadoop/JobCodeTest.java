@@ -12,6 +12,7 @@ import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
 import java.util.Random;
+import org.apache.hadoop.io.DoubleWritable;
 import org.apache.hadoop.io.Text;
 import org.apache.hadoop.io.WritableComparator;
 import org.apache.hadoop.mapred.MapReduceBase;
@@ -58,6 +59,16 @@ class JobCodeTest extends ShuffleFixture {
     @Override
     public int compare(byte[] a, int startA, int lengthA, byte[] b, int startB, int lengthB) {
       return super.compare(a, startA, lengthA, b, startB, lengthB) < 0 ? -1 : 1;
+    }
+  }
+
+  /** Calls NaN equal to every number. */
+  static final class Operators extends WritableComparator {
+    @Override
+    public int compare(byte[] a, int startA, int lengthA, byte[] b, int startB, int lengthB) {
+      double first = readDouble(a, startA);
+      double second = readDouble(b, startB);
+      return first < second ? -1 : first > second ? 1 : 0;
     }
   }
 
@@ -123,6 +134,24 @@ class JobCodeTest extends ShuffleFixture {
     assertTrue(expected.equals(ours(task).stream().sorted().toList()));
     assertEquals(1, task.counter("ringmerge", "DELEGATED_AFTER_START"));
     EngineThreads.awaitNone();
+  }
+
+  @Test
+  void comparatorThatIsNotTransitiveIsDelegated() throws Exception {
+    write(r -> new DoubleWritable(r.nextInt(50) == 0 ? Double.NaN : r.nextInt(1000)),
+        COMPARATOR + Operators.class.getName());
+    StandInTask task = localTask();
+    assertEquals(MAPS * RECORDS_OF_ONE_MAP, ours(task).size());
+    assertEquals(1, task.counter("ringmerge", "DELEGATED_TASKS"));
+  }
+
+  @Test
+  void streamingJobWhoseCombinerHasReorderedItsKeysIsDelegated() throws Exception {
+    write(WORDS, COMPARATOR + Caseless.class.getName(), "stream.reduce.streamprocessor=awk");
+    conf.unset("mapreduce.job.output.key.comparator.class");
+    StandInTask task = localTask();
+    assertEquals(MAPS * RECORDS_OF_ONE_MAP, ours(task).size());
+    assertEquals(1, task.counter("ringmerge", "DELEGATED_TASKS"));
   }
 
   @Test

@@ -31,8 +31,9 @@ class TimelineTest {
     timeline.handleAllFetched(2000);
     timeline.handleFirstRecords(2500);
     assertEquals("fetched 10 of 10 maps, 1.5 MiB, in 2.0 s; merged for 0.5 s before the first"
-        + " record and 6.5 s beside the reducer; spilled 0.0 MiB, with 0 merges in memory, 0 to"
-        + " disk and 0 on disk; peak memory 0.0 MiB; slowest host b:1",
+        + " record and 6.5 s beside the reducer; spilled 0 bytes; passes before the final merge:"
+        + " 0 within memory, 0 from memory to disk, 0 from disk to disk; peak memory 0 bytes;"
+        + " slowest host b:1",
         timeline.summary(tally, 9000));
   }
 }
