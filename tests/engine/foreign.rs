@@ -13,6 +13,7 @@ use ringmerge::{Error, Groups, Job, Node, Order, Source};
 use crate::support::{Keys, Pair, drain, segment, temp_dir, write_segment};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
+type RankedKey = (Vec<u8>, u32);
 
 /// Counts the calls into the other language, all of which must come from one thread.
 struct Calls(ThreadId, AtomicU64);
@@ -45,7 +46,7 @@ impl ForeignOrder for Caseless {
 /// Finds each winner by looking at every input.
 struct Scan {
     calls: Arc<Calls>,
-    inputs: Vec<Option<VecDeque<(Vec<u8>, u32)>>>,
+    inputs: Vec<Option<VecDeque<RankedKey>>>,
     keys_max: usize,
     last: Vec<u8>,
 }
