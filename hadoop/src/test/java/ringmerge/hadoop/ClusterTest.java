@@ -7,12 +7,17 @@ import static ringmerge.hadoop.Jobs.REDUCES;
 import static ringmerge.hadoop.Jobs.run;
 
 import java.io.IOException;
+import java.io.UncheckedIOException;
+import java.net.URI;
 import java.nio.ByteBuffer;
+import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
+import java.nio.file.NoSuchFileException;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Comparator;
 import java.util.List;
+import java.util.NoSuchElementException;
 import java.util.stream.Stream;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.examples.terasort.TeraGen;
@@ -26,12 +31,12 @@ import org.apache.hadoop.mapreduce.Cluster;
 import org.apache.hadoop.mapreduce.Job;
 import org.apache.hadoop.mapreduce.JobCounter;
 import org.apache.hadoop.mapreduce.JobStatus;
+import org.apache.hadoop.mapreduce.MRJobConfig;
 import org.apache.hadoop.mapreduce.Mapper;
 import org.apache.hadoop.mapreduce.OutputCommitter;
 import org.apache.hadoop.mapreduce.Reducer;
 import org.apache.hadoop.mapreduce.TaskAttemptContext;
 import org.apache.hadoop.mapreduce.TaskCounter;
-import org.apache.hadoop.mapreduce.TaskReport;
 import org.apache.hadoop.mapreduce.TaskType;
 import org.apache.hadoop.mapreduce.lib.output.TextOutputFormat;
 import org.apache.hadoop.util.Tool;
@@ -147,8 +152,22 @@ class ClusterTest {
   void jobAtTheLimitsFinishesInOneAttempt() throws Exception {
     Job job = jobs.atTheLimits(cluster.plugin("mapreduce.reduce.java.opts=-Xmx256m"));
     run(job).assertTasks(1, 1).assertSame(run(jobs.atTheLimits(local())));
-    assertEquals(1, Stream.of(job.getTaskReports(TaskType.REDUCE)).map(TaskReport::getState)
-        .filter(state -> state.contains("ringmerge delegated: map")).count());
+    assertTrue(history(job).contains("reduce; ringmerge delegated: map"));
+  }
+
+  /** The history server moves the file soon after the job has ended. */
+  private static String history(Job job) throws Exception {
+    Path staging = Path.of(URI.create(job.getConfiguration().get(MRJobConfig.MR_AM_STAGING_DIR))
+        .getPath());
+    while (true) {
+      try (Stream<Path> files = Files.walk(staging.resolve("history"))) {
+        Path file = files.filter(each -> each.toString().matches(".*" + job.getJobID() + ".*jhist"))
+            .findAny().orElseThrow();
+        return Files.readString(file, StandardCharsets.ISO_8859_1);
+      } catch (NoSuchFileException | UncheckedIOException | NoSuchElementException notYet) {
+        Thread.sleep(100);
+      }
+    }
   }
 
   @Test
