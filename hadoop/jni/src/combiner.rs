@@ -1,6 +1,6 @@
 //! The job's own combiner, through the Java class `JobCombiner`.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use jni::objects::JByteArray;
 use jni::sys::jint;
 use jni::{jni_sig, jni_str};
@@ -15,8 +15,7 @@ pub struct Combiner(pub Object);
 impl ForeignCombiner for Combiner {
     fn write(&mut self, records: &[u8]) -> Result<bool> {
         Ok(with_java(|env| {
-            let array = JByteArray::new(env, records.len())?;
-            array.set_region(env, 0, cast_slice(records))?;
+            let array = env.byte_array_from_slice(records)?;
             self.0.call(env, jni_str!("write"), jni_sig!("([B)Z"), &[(&array).into()])?.z()
         })?)
     }

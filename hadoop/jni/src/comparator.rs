@@ -14,7 +14,6 @@ use ringmerge::foreign::{ForeignOrder, Tournament};
 
 use crate::java::{Object, with_java};
 
-#[derive(Clone)]
 pub struct Comparator(Arc<Shared>);
 
 struct Shared {

@@ -50,7 +50,8 @@ final class NativeShuffle {
       @Override
       public int read(byte[] into, int offset) throws IOException {
         int count = (wholeGroups != null ? wholeGroups : engine).read(into, offset);
-        // Records may be read with no reducer left to report its progress.
+        // Only this holds off the task's timeout and sends the fetch failures while no reducer
+        // reports its progress.
         context.getReporter().progress();
         return count;
       }
@@ -148,8 +149,6 @@ final class NativeShuffle {
     if (Thread.interrupted()) {
       throw new InterruptedException("interrupted during the shuffle");
     }
-    // Only a call on the reporter holds off the task's timeout and sends the fetch failures.
-    context.getReporter().progress();
     return records.poll();
   }
 
