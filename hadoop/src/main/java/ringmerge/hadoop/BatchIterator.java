@@ -7,6 +7,7 @@ import java.util.Arrays;
 import org.apache.hadoop.io.DataInputBuffer;
 import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.util.Progress;
+import org.apache.hadoop.util.Progressable;
 
 /**
  * Hadoop's view of the merged records, which arrive in batches as one stream of
@@ -28,6 +29,7 @@ final class BatchIterator implements RawKeyValueIterator {
   }
 
   private final Source source;
+  private final Progressable task;
   private final Closeable onEnd;
   private final OrderCheck order;
   private final Prefix given = new Prefix();
@@ -47,7 +49,8 @@ final class BatchIterator implements RawKeyValueIterator {
    *
    * @param order sees each batch before the reducer does, or is null
    */
-  BatchIterator(Source source, OrderCheck order, Closeable onEnd) {
+  BatchIterator(Source source, OrderCheck order, Progressable task, Closeable onEnd) {
+    this.task = task;
     this.order = order;
     this.source = source;
     this.onEnd = onEnd;
@@ -96,6 +99,9 @@ final class BatchIterator implements RawKeyValueIterator {
   boolean poll() throws IOException {
     makeRoom();
     int count = source.read(bytes, limit);
+    // Only this holds off the task's timeout and sends the fetch failures while no reducer
+    // reports its progress.
+    task.progress();
     ended = count < 0;
     limit += Math.max(count, 0);
     progress.set(ended ? 1 : source.shareRead());

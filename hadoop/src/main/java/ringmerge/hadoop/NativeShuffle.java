@@ -46,21 +46,8 @@ final class NativeShuffle {
     counters.startNative();
     wholeGroups = settings.combiner == null
         ? null : new WholeGroups(engine, comparator, settings.combiner.grouping);
-    records = new BatchIterator(new BatchIterator.Source() {
-      @Override
-      public int read(byte[] into, int offset) throws IOException {
-        int count = (wholeGroups != null ? wholeGroups : engine).read(into, offset);
-        // Only this holds off the task's timeout and sends the fetch failures while no reducer
-        // reports its progress.
-        context.getReporter().progress();
-        return count;
-      }
-
-      @Override
-      public float shareRead() throws IOException {
-        return engine.shareRead();
-      }
-    }, order, this::close);
+    records = new BatchIterator(
+        wholeGroups != null ? wholeGroups : engine, order, context.getReporter(), this::close);
   }
 
   /** Returns once the final merge has begun. */

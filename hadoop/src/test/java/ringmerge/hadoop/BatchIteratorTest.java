@@ -16,7 +16,9 @@ import java.util.Arrays;
 import java.util.List;
 import java.util.Random;
 import java.util.function.IntSupplier;
+import org.apache.hadoop.io.ByteWritable;
 import org.apache.hadoop.io.DataInputBuffer;
+import org.apache.hadoop.io.RawComparator;
 import org.junit.jupiter.api.Test;
 
 class BatchIteratorTest {
@@ -61,24 +63,69 @@ class BatchIteratorTest {
     assertEquals(1, closes);
   }
 
-  private BatchIterator over(ByteBuffer stream, IntSupplier batchBytes) {
-    return new BatchIterator(new BatchIterator.Source() {
-      @Override
-      public int read(byte[] into, int offset) {
-        assertTrue(into.length - offset >= BATCH_BYTES);
-        if (!stream.hasRemaining()) {
-          return -1;
+  @Test
+  void reducerHasOnlyWholeGroupsWheneverTheEngineStops() throws IOException {
+    // Each group is longer than a batch, so its release takes reads that the engine has no part in.
+    int groupRecords = 400;
+    List<byte[]> fields = new ArrayList<>();
+    for (int i = 0; i < 4 * groupRecords; i++) {
+      fields.addAll(List.of(new byte[] {(byte) (i / groupRecords)}, new byte[1000]));
+    }
+    RawComparator<?> order = new ByteWritable.Comparator();
+    for (int stop = 0; stop < 14; stop++) {
+      Stream engine = new Stream(encode(fields), () -> BATCH_BYTES);
+      engine.callsLeft = stop;
+      BatchIterator records =
+          new BatchIterator(new WholeGroups(engine, order, order), null, () -> {}, () -> {});
+      int[] given = {0};
+      assertThrows(IOException.class, () -> {
+        while (records.next()) {
+          given[0]++;
         }
-        int count = Math.min(stream.remaining(), batchBytes.getAsInt());
-        stream.get(into, offset, count);
-        return count;
-      }
+      });
+      assertEquals(0, given[0] % groupRecords, "stopped after " + stop + " calls");
+      assertEquals(stop >= 4, given[0] > 0);
+    }
+  }
 
-      @Override
-      public float shareRead() {
-        return 0.5f;
+  private BatchIterator over(ByteBuffer stream, IntSupplier batchBytes) {
+    return new BatchIterator(new Stream(stream, batchBytes), null, () -> {}, () -> closes++);
+  }
+
+  /** Stands in for the engine, which stops after {@link #callsLeft} calls. */
+  private static final class Stream implements BatchIterator.Source {
+    private final ByteBuffer stream;
+    private final IntSupplier batchBytes;
+    private long callsLeft = Long.MAX_VALUE;
+
+    Stream(ByteBuffer stream, IntSupplier batchBytes) {
+      this.stream = stream;
+      this.batchBytes = batchBytes;
+    }
+
+    @Override
+    public int read(byte[] into, int offset) throws IOException {
+      countCall();
+      assertTrue(into.length - offset >= BATCH_BYTES);
+      if (!stream.hasRemaining()) {
+        return -1;
       }
-    }, null, () -> closes++);
+      int count = Math.min(stream.remaining(), batchBytes.getAsInt());
+      stream.get(into, offset, count);
+      return count;
+    }
+
+    @Override
+    public float shareRead() throws IOException {
+      countCall();
+      return 0.5f;
+    }
+
+    private void countCall() throws IOException {
+      if (callsLeft-- <= 0) {
+        throw new IOException("the engine has stopped");
+      }
+    }
   }
 
   /** The fields are a key, its value, the next key and so on. */
