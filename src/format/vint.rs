@@ -35,7 +35,7 @@ pub fn decode(bytes: &[u8]) -> Option<(i64, usize)> {
 
 /// The length of the shortest encoding of `value`.
 #[inline]
-pub(super) fn encoded_len(value: i64) -> usize {
+pub fn encoded_len(value: i64) -> usize {
     if (SINGLE_MIN.into()..=i8::MAX.into()).contains(&value) {
         return 1;
     }

@@ -44,11 +44,24 @@ pub(crate) const DIFFERS: Code = 1 << INDEX_SHIFT;
 /// cannot follow hundreds of inputs, and each has a whole round of the others to wait.
 #[inline(always)]
 pub(crate) fn prefetch<T>(items: &[T], index: usize) {
+    const SECOND_CACHE: i32 = 2;
+    prefetch_into::<SECOND_CACHE, T>(items, index);
+}
+
+/// As [`prefetch`], for a line that is about to be used.
+#[inline(always)]
+pub(crate) fn prefetch_near<T>(items: &[T], index: usize) {
+    const FIRST_CACHE: i32 = 3;
+    prefetch_into::<FIRST_CACHE, T>(items, index);
+}
+
+#[inline(always)]
+fn prefetch_into<const CACHE: i32, T>(items: &[T], index: usize) {
     let line = items.as_ptr().wrapping_add(index);
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has SSE, and a prefetch of any address accesses nothing.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line.cast());
+        std::arch::x86_64::_mm_prefetch::<CACHE>(line.cast());
     }
     let _ = line;
 }

@@ -1,5 +1,6 @@
 //! A block: whole records of one input, and the offsets of enough of them to search.
 
+use std::hint::select_unpredictable;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -160,7 +161,9 @@ fn walk<const TAG_BYTES: usize>(
     marks: &mut [u32],
     mark_shift: u32,
 ) -> (usize, u64) {
-    let (mut start, mut records) = (0, 0);
+    // A shorter series of equal lengths does not repay the wrong guesses at its two ends.
+    const SERIES_LEN_MIN: u32 = 12;
+    let (mut start, mut records, mut series_len, mut size_before) = (0, 0, 0, 0);
     while let Some(mark) = marks.get_mut(start >> mark_shift)
         && let Some((_, header)) = header::<TAG_BYTES>(&bytes[start..])
     {
@@ -169,13 +172,17 @@ fn walk<const TAG_BYTES: usize>(
             break;
         }
         prefetch(bytes, start + AHEAD_BYTES);
+        (*mark, start, records) = (start as u32, start + size_bytes, records + 1);
+        series_len = select_unpredictable(size_bytes == size_before, series_len + 1, 0);
+        size_before = size_bytes;
+        if series_len < SERIES_LEN_MIN || header.header_bytes != 2 {
+            continue;
+        }
+        // In a series, the next address does not wait for this load.
         let lengths =
             |start: usize| bytes.get(start + TAG_BYTES..).and_then(<[u8]>::first_chunk::<2>);
-        let same = lengths(start).filter(|_| header.header_bytes == 2);
-        (*mark, start, records) = (start as u32, start + size_bytes, records + 1);
-        // Neighbours often have the same lengths. The next address then does not wait for this load.
-        while same.is_some()
-            && lengths(start) == same
+        let same = lengths(start - size_bytes);
+        while lengths(start) == same
             && start + size_bytes <= bytes.len()
             && let Some(mark) = marks.get_mut(start >> mark_shift)
         {
@@ -199,8 +206,35 @@ pub(crate) fn header<const TAG_BYTES: usize>(record: &[u8]) -> Option<(Option<u3
     Some((tag.try_into().map(u32::from_le_bytes).ok(), header))
 }
 
-/// A header with a length of 128 or more.
-#[cold]
+/// A header with a length of 128 or more. Usually that is the value's, in one or two bytes after a marker.
+#[inline(always)]
 fn long_header(record: &[u8]) -> Option<Header> {
+    let (key, value_bytes, header_bytes) = match *record {
+        [key @ ..0x80, 0x8f, low, ..] => (key, low.into(), 3),
+        [key @ ..0x80, 0x8e, high, low, ..] => (key, u16::from_be_bytes([high, low]).into(), 4),
+        _ => return any_header(record),
+    };
+    Some(Header { key_bytes: key.into(), value_bytes, header_bytes })
+}
+
+#[cold]
+fn any_header(record: &[u8]) -> Option<Header> {
     if let Ok(Parsed::Record(header)) = ifile::parse_header(record) { Some(header) } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_of_any_lengths_is_read_whole_or_not_at_all() {
+        let lengths = [0, 127, 128, 255, 256, 0x1234, 65_535, 65_536, 1 << 24];
+        for (key_bytes, value_bytes) in lengths.into_iter().flat_map(|a| lengths.map(|b| (a, b))) {
+            let mut bytes = Vec::new();
+            ifile::encode_header(key_bytes, value_bytes, &mut bytes);
+            let expected = Header { key_bytes, value_bytes, header_bytes: bytes.len() };
+            assert_eq!(header::<0>(&bytes), Some((None, expected)));
+            assert_eq!(header::<0>(&bytes[..bytes.len() - 1]), None);
+        }
+    }
 }

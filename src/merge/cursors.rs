@@ -12,7 +12,7 @@ use super::record::Entry;
 use super::scan::{AHEAD_BYTES, SCANNED_LEN, Scanned, Scanner, Span};
 use crate::error::Result;
 use crate::kernel::{
-    Code, Coder, Contender, EXHAUSTED, Heads, Key, Order, Tree, prefetch, with_coder,
+    Code, Coder, Contender, EXHAUSTED, Heads, Key, Order, Tree, prefetch, prefetch_near, with_coder,
 };
 
 /// The records of one input that are in a slab: some of the slab's blocks, and positions in them.
@@ -119,6 +119,10 @@ impl Cursors<'_> {
         let (entries, upcoming) = (&mut self.scanned[cursor], &mut self.upcoming[cursor]);
         slot.clone_from(&entries[index]);
         if *upcoming != EXHAUSTED {
+            // A tie in the tree will read the end of the successor's key.
+            let key_end = entries[(index + 1) % SCANNED_LEN].value_at as usize;
+            prefetch_near(self.spans[cursor].bytes, key_end);
+            prefetch_near(self.spans[cursor].bytes, key_end.wrapping_sub(48));
             let code = std::mem::replace(upcoming, entries[(index + 2) % SCANNED_LEN].code);
             return Some(Contender { code, head: head + 1 });
         }

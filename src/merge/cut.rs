@@ -90,7 +90,7 @@ impl Frontier {
         let stride_bytes = (slab_bytes / count.max(1)).clamp(page_bytes / 64, page_bytes / 2);
         let input = |(number, inlet): (u64, Arc<Inlet>)| {
             let mut input = Input {
-                is_starting: inlet.is_paced,
+                is_starting: inlet.may_pause,
                 scale_shift: 0,
                 inlet,
                 blocks: Vec::new(),
@@ -131,9 +131,12 @@ impl Frontier {
         while self.passed_bytes < slab_bytes {
             while let Some(&index) = self.unplaced.last() {
                 if !self.place(index, cx.waker())? {
-                    let Input { blocks, status, inlet, .. } = &self.inputs[index];
+                    self.load_successors(index);
+                    let Input { blocks, status, is_starting, .. } = &self.inputs[index];
+                    let is_held_up =
+                        matches!(status, Status::OutOfRoom | Status::Paused) || *is_starting;
                     let is_stuck = blocks.last().is_some_and(|last| last.value_bytes_left > 0)
-                        || (*status == Status::OutOfRoom || inlet.is_paced) && !slabs_are_running;
+                        || is_held_up && !slabs_are_running;
                     // A large part of a slab is better merged now than left waiting for one input.
                     let is_enough = self.passed_bytes >= slab_bytes / 2;
                     return match self.passed.is_some() && (is_stuck || is_enough) {
@@ -147,6 +150,20 @@ impl Frontier {
             self.pass(least)?;
         }
         Poll::Ready(Ok(self.cut()))
+    }
+
+    /// While one input keeps the cut waiting, has other threads load as much of the inputs whose turn is
+    /// next. A key with many records in each input would otherwise be decoded by one thread at a time.
+    fn load_successors(&mut self, awaited: usize) {
+        let Input { from, to, recent_bytes, .. } = &self.inputs[awaited];
+        let given_bytes = to.start - from.start + recent_bytes;
+        for index in self.milestones.near_least(2 * self.rules.limits.threads - 1) {
+            let input = &mut self.inputs[index];
+            if input.status != Status::Ended && input.recent_bytes < given_bytes {
+                input.recent_bytes = given_bytes;
+                input.exchange(self.stride_bytes, None);
+            }
+        }
     }
 
     /// Gives an input its next milestone, unless it has ended. Returns false if that is not loaded yet.

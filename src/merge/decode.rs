@@ -20,6 +20,8 @@ pub(super) struct Plain {
     supplying: Option<Supplying>,
     /// What the last bytes refer to, if they are shared records.
     pub values: Option<SharedValues>,
+    /// Whether its supply has handed the last bytes over early.
+    pub is_slow: bool,
     /// Whom errors blame. For a run, whose pages have checksums of their own, it means nothing.
     pub map: u32,
     pub window: Arc<Window>,
@@ -72,7 +74,17 @@ impl Plain {
             }))
         };
         let decoding = codec.map(decoding).transpose()?;
-        Ok(Self { reader, decoding, supplying: None, values: None, map, window, signal, meter })
+        Ok(Self {
+            reader,
+            decoding,
+            supplying: None,
+            values: None,
+            is_slow: false,
+            map,
+            window,
+            signal,
+            meter,
+        })
     }
 
     /// Takes the bytes that follow the reader's from `supply`. `may_share` says that the merge can follow references.
@@ -103,6 +115,8 @@ impl Plain {
             let next = supply.next(|| self.window.buffers.take(*buffer_bytes), *shared_bytes_max);
             let (bytes, values) = next.await?.unzip();
             self.values = values.flatten();
+            let shared_bytes = self.values.as_ref().map_or(0, |values| values.bytes);
+            self.is_slow = bytes.as_ref().map_or(0, Bytes::len) + shared_bytes < *buffer_bytes / 2;
             return Ok(bytes);
         }
         let Some(decoding) = &mut self.decoding else {

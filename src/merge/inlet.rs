@@ -10,8 +10,8 @@ use super::block::Block;
 
 pub(super) struct Inlet {
     state: Mutex<State>,
-    /// Whether its blocks come at the pace of the caller's code, so that a slab does not wait to be full.
-    pub is_paced: bool,
+    /// Whether the caller's code makes its blocks, so that it may [pause](Status::Paused).
+    pub may_pause: bool,
 }
 
 #[derive(Default)]
@@ -31,6 +31,8 @@ pub(super) enum Status {
     /// More will come if it is wanted, whatever the merge does.
     #[default]
     Flowing,
+    /// The caller's code is slow or is waiting, so a slab does not wait to be full.
+    Paused,
     /// The source waits for slabs to free some blocks.
     OutOfRoom,
     /// Every record has been given, and the input has passed its last checks.
@@ -39,8 +41,8 @@ pub(super) enum Status {
 
 /// The source's side.
 impl Inlet {
-    pub fn new(is_paced: bool) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), is_paced })
+    pub fn new(may_pause: bool) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::default(), may_pause })
     }
 
     /// Waits until the merge wants what follows `loaded`.

@@ -84,6 +84,11 @@ impl Milestones {
         Some(least)
     }
 
+    /// The inputs of `count` milestones from the top of the heap.
+    pub fn near_least(&self, count: usize) -> impl Iterator<Item = usize> {
+        self.0.iter().take(count).map(|milestone| milestone.input)
+    }
+
     fn sift_up(&mut self, mut index: usize, order: &Order) {
         while index > 0 && self.0[index].precedes(&self.0[(index - 1) / 2], order) {
             self.0.swap(index, (index - 1) / 2);

@@ -13,8 +13,9 @@ use parking_lot::Mutex;
 use tracing::{Instrument, Span};
 
 use super::cut::Frontier;
+use super::record::Entry;
 use super::slab::{self, Message, Shared};
-use super::worker::{Chunks, LongRecord, Part, Piece, Worker};
+use super::worker::{Chunks, Collect, LongRecord, Part, Piece, Worker};
 use crate::error::Result;
 use crate::plan::Width;
 use crate::task::queue::{self, Receiver};
@@ -56,6 +57,8 @@ pub(crate) struct Opened {
     pub(super) shared: Arc<Shared>,
     pub(super) width: Width,
     pub(super) raw_bytes: u64,
+    /// Whether the caller's code makes some input.
+    pub(super) is_supplied: bool,
     /// The parent of each slab's span.
     pub(super) span: Span,
 }
@@ -64,6 +67,20 @@ impl Opened {
     /// The buffers for the worker's chunks.
     pub fn chunks<T>(&self) -> Chunks<T> {
         Chunks::new(self.width.chunk_bytes)
+    }
+
+    /// Starts the merge for a consumer that reads each record itself.
+    ///
+    /// Records that the caller supplies are then merged on the consumer's thread, a batch at a time. They
+    /// would otherwise pass through the caches of three cores, which costs more than merging them.
+    pub fn start_collecting(mut self) -> Pipeline<Collect> {
+        if self.is_supplied && !self.width.is_inline {
+            let batch_bytes = (self.shared.rules.batch_len() * size_of::<Entry>()) as u64;
+            self.width = Width { slots: 1, chunks: 1, chunk_bytes: batch_bytes, ..self.width };
+            self.executor = Executor::Inline(Default::default());
+        }
+        let worker = Collect::new(self.chunks());
+        self.start(worker)
     }
 
     pub fn start<W: Worker>(self, worker: W) -> Pipeline<W> {

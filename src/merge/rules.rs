@@ -109,7 +109,7 @@ impl Rules {
 
     /// The size of a supply's buffers.
     pub fn supply_bytes(&self) -> u64 {
-        self.limits.page_bytes.min(64 << 10)
+        self.limits.page_bytes.min(128 << 10)
     }
 
     /// The most that is copied to make a record whole that straddles two pages. It always covers the key.

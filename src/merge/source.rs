@@ -79,10 +79,20 @@ impl Source {
             if has_waited {
                 inlet.set_status(Status::Flowing);
             }
-            let load = match &mut rekeyer {
-                Some(rekeyer) => Box::pin(rekeyer.load(&mut splitter)).await?,
-                None => splitter.load().await?,
+            let load = async {
+                match &mut rekeyer {
+                    Some(rekeyer) => Box::pin(rekeyer.load(&mut splitter)).await,
+                    None => splitter.load().await,
+                }
             };
+            let note_pause = async {
+                if inlet.may_pause {
+                    inlet.set_status(Status::Paused);
+                }
+                pending().await
+            };
+            let load = load.or(note_pause).await?;
+            let is_slow = inlet.may_pause && splitter.plain.is_slow;
 
             let mut value_bytes_left = 0;
             let shared_credit = credit(load.weight);
@@ -107,7 +117,8 @@ impl Source {
                 inlet.push(blocks.into_iter().flatten(), Status::Ended);
                 return Ok(());
             }
-            inlet.push(blocks.into_iter().flatten(), Status::Flowing);
+            let status = if is_slow { Status::Paused } else { Status::Flowing };
+            inlet.push(blocks.into_iter().flatten(), status);
 
             while value_bytes_left > 0 {
                 spiller.during(&mut splitter, claim.make_room(|| ())).await;

@@ -131,6 +131,7 @@ impl Merger {
         let pool = PagePool::new(charge.split(charge.pages(), 0));
         let window = Window::new(&width, self.account.clone(), charge);
         let raw_bytes = segments.iter().map(|segment| segment.raw_bytes).sum();
+        let is_supplied = segments.iter().any(|segment| segment.supply.is_some());
         let inlets: Vec<_> = segments
             .iter()
             .map(|segment| Inlet::new(segment.supply.is_some() && rules.slab_bytes.is_none()))
@@ -177,7 +178,7 @@ impl Merger {
             tally: is_final.then(|| Arc::clone(&self.tally)),
             _window: window,
         });
-        Ok(Opened { frontier, executor, shared, width, raw_bytes, span })
+        Ok(Opened { frontier, executor, shared, width, raw_bytes, is_supplied, span })
     }
 
     /// Reads a one-pass input to its end, which frees its connection. `charge` pays for one page.

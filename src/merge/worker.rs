@@ -153,9 +153,13 @@ impl<'a> Records<'a> {
             prefetch(block, ahead.sort_at as usize);
             prefetch(block, ahead.end as usize - 1);
         }
-        if self.keying == Keying::Shared && index + AHEAD_ENTRIES / 2 < self.len() {
-            let value = self.first(index + AHEAD_ENTRIES / 2).0.value;
-            [0, 64, 128].into_iter().for_each(|offset| prefetch(value, offset.min(value.len())));
+        // Those two lines are not all of a long value, and none of a shared one.
+        let near = index + AHEAD_ENTRIES / 4;
+        if let Some(entry) = self.entries.get(near)
+            && (self.keying == Keying::Shared || entry.end - entry.value_at > 128)
+        {
+            let value = self.first(near).0.value;
+            (0..value.len().min(1024) + 63).step_by(64).for_each(|offset| prefetch(value, offset));
         }
     }
 

@@ -11,7 +11,7 @@ use futures_lite::FutureExt;
 
 use crate::error::{Error, Result};
 use crate::memory::{Account, Charge, Use, Want, release};
-use crate::merge::{Batch, LongRecord, Opened, Part, Pipeline, Worker};
+use crate::merge::{Batch, Collect, LongRecord, Opened, Part, Pipeline, Worker};
 
 /// The allocator may keep a long record up to this size for the next one, which spares its page faults.
 const KEPT_BYTES_MAX: usize = 1 << 20;
@@ -24,15 +24,11 @@ pub(crate) struct FinalMerge {
 
 impl FinalMerge {
     pub(super) fn start<W: Worker>(self, worker: W) -> Feed<W> {
-        let Self { opened, account } = self;
-        Feed {
-            long_record: None,
-            whole: None,
-            waiting_for_memory: None,
-            want: None,
-            pipeline: opened.start(worker),
-            account,
-        }
+        Feed::new(self.opened.start(worker), self.account)
+    }
+
+    pub(super) fn start_collecting(self) -> Feed<Collect> {
+        Feed::new(self.opened.start_collecting(), self.account)
     }
 }
 
@@ -74,6 +70,11 @@ impl Drop for Whole {
 }
 
 impl<W: Worker> Feed<W> {
+    fn new(pipeline: Pipeline<W>, account: Account) -> Self {
+        let (long_record, whole, waiting_for_memory, want) = Default::default();
+        Self { long_record, whole, waiting_for_memory, want, pipeline, account }
+    }
+
     /// Drop the output before this one first.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Next<W>> {
         if self.long_record.is_none() {

@@ -325,10 +325,7 @@ impl Groups {
             ready!(groups.poll_merge(cx));
             let mut feed = match std::mem::replace(&mut groups.merge, State::Failed) {
                 State::Reading(feed) => feed,
-                State::Opened(merge) => {
-                    let worker = Collect::new(merge.opened.chunks());
-                    merge.start(worker).into()
-                }
+                State::Opened(merge) => merge.start_collecting().into(),
                 _ => unreachable!("the merge has come, and has not ended"),
             };
             let output = groups.poll_feed(&mut feed, cx)?;

@@ -1,8 +1,11 @@
 //! The merge's end of a supply: it asks for one buffer after another, and learns how the input has ended.
 
 use std::fmt;
-use std::future::pending;
+use std::future::{pending, poll_fn};
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
 
+use atomic_waker::AtomicWaker;
 use bytes::Bytes;
 use futures_channel::oneshot;
 use futures_lite::FutureExt;
@@ -40,8 +43,8 @@ impl Producer {
             _ = succeed.send(());
             Ok(())
         };
-        let (work_in_place, state) = (Mutex::new(None), State::Flowing);
-        (Supply { map, requests, filled, success, work_in_place, state }, work.boxed())
+        let (work_in_place, puller, state) = (Mutex::new(None), Arc::default(), State::Flowing);
+        (Supply { map, requests, filled, success, work_in_place, puller, state }, work.boxed())
     }
 }
 
@@ -58,7 +61,18 @@ pub(crate) struct Supply {
     filled: Receiver<Filled>,
     success: oneshot::Receiver<()>,
     work_in_place: Mutex<Option<Boxed<Result<()>>>>,
+    puller: Arc<Puller>,
     state: State,
+}
+
+/// The waker of work that runs in place. It wakes the task that is pulling, if one is waiting.
+#[derive(Default)]
+struct Puller(AtomicWaker);
+
+impl Wake for Puller {
+    fn wake(self: Arc<Self>) {
+        self.0.wake();
+    }
 }
 
 #[derive(PartialEq)]
@@ -120,12 +134,19 @@ impl Supply {
 
     /// The buffer is empty only at the end.
     async fn fill(&mut self, request: Request) -> Result<Filled> {
-        let Self { map, requests, filled, success, work_in_place, state, .. } = self;
+        let Self { map, requests, filled, success, work_in_place, puller, state } = self;
+        // The work is polled next anyway. A task that woke itself would wake another thread too.
+        drop(puller.0.take());
         assert!(requests.try_send(request).is_ok(), "one buffer is asked for at a time");
         let work = work_in_place.get_mut();
         let failure = async {
             if let Some(running) = work {
-                running.await?;
+                let waker = Waker::from(Arc::clone(puller));
+                let poll = |cx: &mut Context<'_>| {
+                    puller.0.register(cx.waker());
+                    running.poll(&mut Context::from_waker(&waker))
+                };
+                poll_fn(poll).await?;
                 *work = None;
             }
             pending().await

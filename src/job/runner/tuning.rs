@@ -138,6 +138,7 @@ impl Tuning {
         let compressing_bytes = reduces as u64 * self.compressing_bytes(plan, spread);
         let engine_bytes = engine_bytes.saturating_sub(compressing_bytes).max(MEMORY_BYTES_MIN);
         let builder = self.resources.builder(engine_bytes).partitions_at_once(reduces);
+        let builder = set(builder, demand.page_bytes(reduces), NodeBuilder::page_bytes);
         Ok(set(builder, self.max_key_size, NodeBuilder::max_key_bytes).threads(spread.threads))
     }
 }
@@ -176,6 +177,14 @@ impl Demand {
         (2..=cores.min(self.partitions)).rfind(has_room).unwrap_or(1)
     }
 
+    /// Larger pages than a node would choose, if the maps are so few that a merge still takes them all.
+    /// Reading a socket in twice the steps takes a tenth more CPU time.
+    fn page_bytes(&self, reduces: usize) -> Option<u64> {
+        const PAGE_BYTES: u64 = MIB / 2;
+        let share_pages = self.engine_bytes(reduces) / reduces as u64 / PAGE_BYTES;
+        (share_pages >= 7 * self.maps.max(128)).then_some(PAGE_BYTES)
+    }
+
     /// The budget, less what so many reduces take outside the engine.
     fn engine_bytes(&self, reduces: usize) -> u64 {
         let reduces = reduces as u64;
@@ -205,6 +214,14 @@ mod tests {
         assert_eq!(JOB.reduces(64), 8);
         assert_eq!(Demand { memory_bytes: 63 * MIB, ..JOB }.reduces(64), 1);
         assert_eq!(Demand { maps: 200_000, ..JOB }.reduces(64), 3);
+    }
+
+    #[test]
+    fn pages_are_large_only_where_each_map_has_room_for_them() {
+        let job = Demand { memory_bytes: 512 * MIB, maps: 128, ..JOB };
+        assert_eq!([1, 2].map(|reduces| job.page_bytes(reduces)), [Some(MIB / 2), None]);
+        assert_eq!(Demand { maps: 200, ..job }.page_bytes(1), None);
+        assert_eq!(Demand { maps: 1, ..JOB }.page_bytes(1), None);
     }
 
     #[test]
