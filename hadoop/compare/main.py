@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from . import render, sides
+from . import jobs, render, sides
 from .discard import discard_s
 from .plan import MIB, ROWS, WORKLOADS, CompareError, Measurement, Row, Workload
 
@@ -27,7 +27,9 @@ def _parse(description: str) -> argparse.Namespace:
     workloads = [workload.name for workload in WORKLOADS]
     rows = [row.name for row in ROWS]
     add("--workloads", nargs="+", choices=workloads, default=workloads, help="default: all")
-    add("--rows", nargs="+", choices=rows, default=rows[:1], help="default: the first")
+    add("--rows", nargs="+", choices=rows, help="default: the first, unless --jobs is given")
+    add("--jobs", nargs="+", choices=("local", "yarn"), default=[], help="time whole jobs there")
+    add("--job-runs", type=int, default=3, help="runs of each job; default: %(default)s")
     add("--scale", type=float, default=1.0, help="of sizes and memory; 0.02 is a smoke run")
     add("--data", type=Path, metavar="DIR", help="keep each workload in DIR/NAME, and reuse it")
     add("--scratch", type=Path, metavar="DIR", default="/var/tmp", help="default: %(default)s")
@@ -40,7 +42,9 @@ def _parse(description: str) -> argparse.Namespace:
     add("--svg", type=Path, metavar="FILE", help="draw a bar chart")
     add("--load", type=Path, metavar="FILE", help="measure nothing: print and draw a saved --json")
     args = parser.parse_args()
-    if args.scale <= 0 or args.runs < 1 or args.passes < 2 or not 1 <= args.hosts <= 254:
+    args.rows = args.rows or ([] if args.jobs else rows[:1])
+    runs = min(args.runs, args.job_runs)
+    if args.scale <= 0 or runs < 1 or args.passes < 2 or not 1 <= args.hosts <= 254:
         parser.error("need --scale above 0, --runs from 1, --passes from 2, --hosts from 1 to 254")
     if ("other" in args.rows) != bool(args.other):
         parser.error("the row `other` and --other need each other")
@@ -109,15 +113,21 @@ def _compare(args: argparse.Namespace, work: Path) -> Any:
         if workload.name in args.workloads
         and (chosen := [row for row in rows if workload.name in row.workloads])
     }
-    if not plan:
+    if rows and not plan:
         raise CompareError("none of those rows runs on those workloads")
-    sides.build_rig(plugin=any(row.plugin for row in rows))
+    sides.build_rig(plugin=bool(args.jobs) or any(row.plugin for row in rows))
     if args.ringmerge:
         args.ringmerge = args.ringmerge.absolute()
     elif not all(row.plugin for row in rows):
         args.ringmerge = sides.build_command()
 
-    saved: dict[str, Any] = {"machine": _machine(), "scale": args.scale, "results": []}
+    saved: dict[str, Any] = {"machine": _machine(), "scale": args.scale, "results": [], "jobs": []}
+
+    def save(kind: str, result: Any) -> None:
+        saved[kind].append(result)
+        if args.json:
+            args.json.write_text(json.dumps(saved, indent=1) + "\n")
+
     for workload, chosen in plan.items():
         with tempfile.TemporaryDirectory(dir=work) as temporary:
             job = Path(args.data or temporary) / workload.name
@@ -126,9 +136,11 @@ def _compare(args: argparse.Namespace, work: Path) -> Any:
                 sides.generate(workload, job)
             with sides.serve(job, args.hosts) as hosts:
                 for result in _measure(sides.Bench(workload, job, hosts, work), chosen, args):
-                    saved["results"].append(result)
-                    if args.json:
-                        args.json.write_text(json.dumps(saved, indent=1) + "\n")
+                    save("results", result)
+    for runner in args.jobs:
+        for result in jobs.measure(runner, args.scale, args.job_runs, args.data or work, work):
+            _say(str(result))
+            save("jobs", result)
     return saved
 
 

@@ -11,6 +11,13 @@ HEADER = """\
 | Peak RSS, MiB | Scratch, MiB | Server alone |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|"""
 
+JOBS_HEADER = """\
+Whole jobs, with both halves of the plugin:
+
+| Job | Runner | CPU: ringmerge | Hadoop's defaults | Tuned Hadoop \
+| Wall: ringmerge | Hadoop's defaults | Tuned Hadoop |
+|---|---|--:|--:|--:|--:|--:|--:|"""
+
 
 def _sections(results: list[Any]) -> Iterator[tuple[str, list[Any]]]:
     for row in ROWS:
@@ -40,6 +47,14 @@ def _line(result: Any) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def _job_line(result: Any) -> str:
+    cells = [result["job"], result["runner"]]
+    for figure in ("cpu_s", "wall_s"):
+        ours, *theirs = (result[side][figure] for side in ("ringmerge", "default", "tuned"))
+        cells += [f"{ours:.1f} s", *(f"{time:.1f} s, **{time / ours:.1f}x**" for time in theirs)]
+    return f"| {' | '.join(cells)} |"
+
+
 def markdown(saved: Any) -> str:
     """Make one table for each row, and a line about the machine."""
     lines = []
@@ -49,6 +64,8 @@ def markdown(saved: Any) -> str:
             wall, cpu = (geometric_mean(_ratio(r, m) for r in results) for m in ("wall_s", "cpu_s"))
             lines.append(f"| Geometric mean | | | **{wall:.1f}x** | | {cpu:.1f}x | | | |")
         lines.append("")
+    if saved.get("jobs"):
+        lines += [JOBS_HEADER, *map(_job_line, saved["jobs"]), ""]
     machine = "{cores} cores of {cpu}, Linux {kernel}, {java}".format(**saved["machine"])
     return "\n".join([*lines, f"{machine}. Scale {saved['scale']:g}. All digests matched."])
 

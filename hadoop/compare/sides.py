@@ -52,12 +52,17 @@ def build_command() -> Path:
     return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/ringmerge"
 
 
-def rig(verb: str, jvm: Sequence[str], settings: Mapping[str, object]) -> list[str]:
+def rig(
+    verb: str,
+    jvm: Sequence[str],
+    settings: Mapping[str, object],
+    collector: Sequence[str] = COLLECTOR,
+) -> list[str]:
     """Make the command line of one of the rig's verbs."""
     jars = (TARGET / "classpath").read_text().strip()
     classpath = f"{TARGET / 'test-classes'}:{TARGET / 'classes'}:{jars}"
     pairs = [f"{name}={value}" for name, value in settings.items()]
-    return ["java", *COLLECTOR, *jvm, "-cp", classpath, "ringmerge.rig.Rig", verb, *pairs]
+    return ["java", *collector, *jvm, "-cp", classpath, "ringmerge.rig.Rig", verb, *pairs]
 
 
 def generate(workload: Workload, job: Path) -> None:

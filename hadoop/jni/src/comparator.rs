@@ -42,7 +42,7 @@ impl ForeignOrder for Comparator {
         or_unwind(|env| {
             inbox.set_region(env, 0, cast_slice(a))?;
             inbox.set_region(env, a.len() as jint, cast_slice(b))?;
-            // SAFETY: `EngineSettings.comparator` is declared as the class that has this method.
+            // SAFETY: the settings' `comparator` is declared as the class that has this method.
             Ok(unsafe { call(env, &object.0, *compare, [a.len(), b.len()]) }?.cmp(&0))
         })
     }

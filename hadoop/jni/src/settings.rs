@@ -1,4 +1,4 @@
-//! Reads the Java class `EngineSettings`, field by field, into the engine's own types.
+//! Reads the Java classes `EngineSettings` and `SortSettings`, field by field, into the engine's own types.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use ringmerge::{Job, Node, NodeBuilder, Order, Shuffle};
 use crate::combiner::Combiner;
 use crate::comparator::Comparator;
 use crate::java::Object;
+use crate::key_form::KeyForm;
 use crate::tls;
 
 const HMAC: &str = "hadoop.security.secret-manager.key-generator.algorithm";
@@ -30,16 +31,11 @@ pub struct Settings {
 impl Settings {
     pub fn read(env: &mut Env, settings: &JObject) -> Result<Self> {
         let mut fields = Fields { env, object: settings };
-        let comparator =
-            fields.object("comparator", jni_sig!("Lringmerge/hadoop/JobComparator;"))?;
-        let is_order_foreign = comparator.is_some();
-        let mut job = match comparator {
-            Some(object) => Job::in_foreign_order(Arc::new(Comparator::new(fields.env, object)?)),
-            None => {
-                let signature = jni_sig!("Lringmerge/hadoop/KeyOrder;");
-                let order = fields.env.get_field(settings, jni_str!("order"), signature)?.l()?;
-                Job::new(Fields { env: fields.env, object: &order }.order()?)
-            }
+        let foreign_job = fields.foreign_job()?;
+        let is_order_foreign = foreign_job.is_some();
+        let mut job = match foreign_job {
+            Some(job) => job,
+            None => Job::new(fields.of_order(|order| order.order())?),
         };
         if let Some(object) =
             fields.object("combiner", jni_sig!("Lringmerge/hadoop/JobCombiner;"))?
@@ -51,12 +47,7 @@ impl Settings {
             job = job.encrypted(&spill_key)?;
         }
 
-        let node = Node::builder()
-            .concurrent_reduces(1)
-            .memory(fields.long("memoryBytes")?)
-            .threads(fields.int("threads")? as usize)
-            .encrypt_scratch(!spill_key.is_empty());
-        let node = fields.strings("scratchDirs")?.into_iter().fold(node, NodeBuilder::scratch_dir);
+        let node = fields.node()?.concurrent_reduces(1).encrypt_scratch(!spill_key.is_empty());
         let job = job
             .codec(fields.string("codec")?.parse().context("mapreduce.map.output.compress.codec")?)
             .codec_buffer_bytes(fields.int("codecBufferBytes")? as usize);
@@ -73,12 +64,59 @@ impl Settings {
     }
 }
 
+pub struct SortSettings {
+    pub node: NodeBuilder,
+    pub job: Job,
+    pub keys: KeyForm,
+    pub is_order_foreign: bool,
+}
+
+impl SortSettings {
+    pub fn read(env: &mut Env, settings: &JObject) -> Result<Self> {
+        let mut fields = Fields { env, object: settings };
+        let node = fields.node()?.concurrent_reduces(fields.int("sorts")? as usize);
+        let is_encrypted =
+            fields.env.get_field(settings, jni_str!("isEncrypted"), jni_sig!("Z"))?;
+        let node = node.encrypt_scratch(is_encrypted.z()?);
+        if let Some(job) = fields.foreign_job()? {
+            return Ok(Self { node, job, keys: KeyForm::FOREIGN, is_order_foreign: true });
+        }
+        let name = fields.of_order(|order| order.string("name"))?;
+        let keys = KeyForm::of(&name, fields.int("partitions")?);
+        let order = match keys {
+            KeyForm::Partitioned => fields.of_order(|order| order.order())?,
+            KeyForm::Joined { .. } => Order::raw(),
+        };
+        Ok(Self { node, job: Job::new(order), keys, is_order_foreign: false })
+    }
+}
+
 struct Fields<'a, 'local> {
     env: &'a mut Env<'local>,
     object: &'a JObject<'a>,
 }
 
 impl Fields<'_, '_> {
+    fn node(&mut self) -> Result<NodeBuilder> {
+        let node = Node::builder()
+            .memory(self.long("memoryBytes")?)
+            .threads(self.int("threads")? as usize);
+        Ok(self.strings("scratchDirs")?.into_iter().fold(node, NodeBuilder::scratch_dir))
+    }
+
+    /// `None` unless the job's own comparator decides the order.
+    fn foreign_job(&mut self) -> Result<Option<Job>> {
+        let comparator = self.object("comparator", jni_sig!("Lringmerge/hadoop/JobComparator;"))?;
+        let comparator = comparator.map(|object| Comparator::new(self.env, object)).transpose()?;
+        Ok(comparator.map(|comparator| Job::in_foreign_order(Arc::new(comparator))))
+    }
+
+    fn of_order<T>(&mut self, read: impl FnOnce(&mut Fields) -> Result<T>) -> Result<T> {
+        let signature = jni_sig!("Lringmerge/hadoop/KeyOrder;");
+        let order = self.env.get_field(self.object, jni_str!("order"), signature)?.l()?;
+        read(&mut Fields { env: self.env, object: &order })
+    }
+
     fn order(&mut self) -> Result<Order> {
         Ok(match self.string("name")?.as_str() {
             "raw" => Order::raw(),

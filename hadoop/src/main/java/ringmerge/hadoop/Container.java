@@ -3,7 +3,6 @@ package ringmerge.hadoop;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapreduce.MRJobConfig;
-import org.apache.hadoop.mapreduce.TaskType;
 import org.apache.hadoop.yarn.api.records.ResourceInformation;
 import org.apache.hadoop.yarn.conf.YarnConfiguration;
 import org.apache.hadoop.yarn.util.UnitsConversionUtil;
@@ -26,19 +25,19 @@ final class Container {
    *
    * @param node the settings of this node, which may differ from those that came with the job
    */
-  static long memoryMb(JobConf conf, Configuration node) {
+  static long memoryMb(JobConf conf, TaskKind kind, Configuration node) {
     int usual = YarnConfiguration.DEFAULT_RM_SCHEDULER_MINIMUM_ALLOCATION_MB;
     int minimum = Math.min(conf.getInt(MINIMUM_MB, usual), node.getInt(MINIMUM_MB, usual));
-    return Math.max(requestedMb(conf), minimum);
+    return Math.max(requestedMb(conf, kind), minimum);
   }
 
-  static long cores(JobConf conf) {
-    ResourceInformation cores = request(conf, "vcores");
-    return cores != null ? cores.getValue() : conf.getInt(MRJobConfig.REDUCE_CPU_VCORES, 1);
+  static long cores(JobConf conf, TaskKind kind) {
+    ResourceInformation cores = request(conf, kind, "vcores");
+    return cores != null ? cores.getValue() : conf.getInt(kind.containerCores(), 1);
   }
 
-  private static long requestedMb(JobConf conf) {
-    ResourceInformation memory = request(conf, "memory|memory-mb");
+  private static long requestedMb(JobConf conf, TaskKind kind) {
+    ResourceInformation memory = request(conf, kind, "memory|memory-mb");
     if (memory != null) {
       String unit = memory.getUnits().isEmpty() ? "Mi" : memory.getUnits();
       return UnitsConversionUtil.convert(unit, "Mi", memory.getValue());
@@ -47,14 +46,13 @@ final class Container {
       return conf.getInt(MRJobConfig.MR_AM_VMEM_MB, MRJobConfig.DEFAULT_MR_AM_VMEM_MB);
     }
     // Only Hadoop 3 leaves the size unset and derives it from -Xmx, and only it has this method.
-    int size = conf.getInt(MRJobConfig.REDUCE_MEMORY_MB, -1);
-    return size > 0 ? size : conf.getMemoryRequired(TaskType.REDUCE);
+    int size = conf.getInt(kind.containerMb(), -1);
+    return size > 0 ? size : conf.getMemoryRequired(kind.type);
   }
 
   /** A setting such as mapreduce.reduce.resource.memory-mb, which overrides the older one. */
-  private static ResourceInformation request(JobConf conf, String namePattern) {
-    String prefix = isUber(conf)
-        ? MRJobConfig.MR_AM_RESOURCE_PREFIX : MRJobConfig.REDUCE_RESOURCE_TYPE_PREFIX;
+  private static ResourceInformation request(JobConf conf, TaskKind kind, String namePattern) {
+    String prefix = isUber(conf) ? MRJobConfig.MR_AM_RESOURCE_PREFIX : kind.containerResources();
     return ResourceUtils.getRequestedResourcesFromConfig(conf, prefix).stream()
         .filter(resource -> resource.getName().matches(namePattern)).findFirst().orElse(null);
   }

@@ -9,7 +9,7 @@ import java.io.IOException;
  * freed, which is what the JNI library relies on. No call blocks for long, unless the job's
  * own comparator or combiner does inside {@link #read}.
  */
-final class Engine implements BatchIterator.Source {
+final class Engine implements BatchIterator.Source, TaskWatch.Watched {
   /** How far the reduce has come. The JNI library writes these fields by name. */
   static final class Tally {
     long mapsDone;
@@ -110,12 +110,20 @@ final class Engine implements BatchIterator.Source {
     return reduced(handle());
   }
 
-  boolean isStopped() {
+  @Override
+  public boolean isStopped() {
     return handle == 0;
   }
 
+  /** {@link Failover} goes on without the engine. */
+  @Override
+  public void giveWay(String why) throws IOException {
+    stop(why);
+  }
+
   /** Cancels what is left and returns once the threads and the memory are gone. */
-  synchronized void stop(String why) throws IOException {
+  @Override
+  public synchronized void stop(String why) throws IOException {
     if (handle == 0) {
       return;
     }

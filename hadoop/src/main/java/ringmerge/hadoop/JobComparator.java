@@ -4,8 +4,8 @@ import org.apache.hadoop.io.RawComparator;
 import org.apache.hadoop.util.Progressable;
 
 /**
- * The job's sort comparator as the engine's order. The JNI library calls it by name, and only on
- * the task's own thread, so the comparator need not be safe for threads.
+ * The job's sort comparator as the engine's order. The JNI library calls it by name, and on one
+ * thread at a time, so the comparator need not be safe for threads.
  *
  * <p>Many comparators never return 0, so as to keep equal keys out of one group. Such a tie shows
  * as the same sign whichever key comes first, and counts as equal here.
@@ -48,7 +48,8 @@ final class JobComparator {
 
   /** What keys that are out of order may mean. */
   String contradiction() {
-    return comparator.getClass().getName() + " may contradict itself, as on NaN or where a"
+    return (comparator instanceof PartitionOrder ? ((PartitionOrder) comparator).keys : comparator)
+        .getClass().getName() + " may contradict itself, as on NaN or where a"
         + " subtraction overflows; or a combiner has changed or reordered its keys";
   }
 

@@ -11,12 +11,13 @@ import org.apache.hadoop.yarn.conf.YarnConfiguration;
  * NodeManager's limits, resident and virtual, even if the heap fills.
  */
 final class MemoryBudget {
-  static final String MEMORY = "ringmerge.memory";
   static final long MIB = 1 << 20;
+  static final long SMALLEST = 16 * MIB;
 
-  private static final long SMALLEST = 16 * MIB;
   private static final long LARGEST = 1L << 46;
   private static final long WITHOUT_CONTAINER = 256 * MIB;
+  /** A map gains little from more, unless the job has asked for a larger sort buffer. */
+  private static final long ENOUGH_FOR_MAP = 256 * MIB;
   private static final long NO_LIMIT = Long.MAX_VALUE;
   /** Classes, compiled code, stacks and libraries. The collector's tables come on top. */
   private static final long JVM_RESIDENT = 96 * MIB;
@@ -33,37 +34,43 @@ final class MemoryBudget {
       System.getenv().getOrDefault("MALLOC_ARENA_MAX", "").isEmpty() ? 1536 * MIB : 192 * MIB;
 
   final long bytes;
+  private final TaskKind kind;
   private final long residentLimit;
   private final long virtualLimit;
 
-  private MemoryBudget(long bytes, long residentLimit, long virtualLimit) {
+  private MemoryBudget(TaskKind kind, long bytes, long residentLimit, long virtualLimit) {
+    this.kind = kind;
     this.bytes = bytes;
     this.residentLimit = residentLimit;
     this.virtualLimit = virtualLimit;
   }
 
-  static MemoryBudget of(JobConf conf, boolean mapsAreLocal) throws DelegateException {
-    if (conf.get(MEMORY) != null) {
-      return new MemoryBudget(Setting.number(conf, MEMORY, 0, SMALLEST, LARGEST,
+  static MemoryBudget of(JobConf conf, TaskKind kind, boolean isLocal) throws DelegateException {
+    if (conf.get(kind.memory) != null) {
+      return new MemoryBudget(kind, Setting.number(conf, kind.memory, 0, SMALLEST, LARGEST,
           "a size of at least 16m, such as 512m"), NO_LIMIT, NO_LIMIT);
     }
-    if (mapsAreLocal && !Container.isUber(conf)) {
-      return new MemoryBudget(WITHOUT_CONTAINER, NO_LIMIT, NO_LIMIT);
+    if (isLocal && !Container.isUber(conf)) {
+      return new MemoryBudget(kind, WITHOUT_CONTAINER, NO_LIMIT, NO_LIMIT);
     }
-    return inContainer(conf, MIB * Container.memoryMb(conf, new YarnConfiguration()), heapBytes(),
-        new ProcessTree().measure().virtualBytes);
+    return inContainer(conf, kind, MIB * Container.memoryMb(conf, kind, new YarnConfiguration()),
+        heapBytes(), new ProcessTree().measure().virtualBytes);
   }
 
-  static MemoryBudget inContainer(JobConf conf, long containerBytes, long heapBytes,
+  static MemoryBudget inContainer(JobConf conf, TaskKind kind, long containerBytes, long heapBytes,
       long virtualBytes) throws DelegateException {
-    long engineOverhead = ENGINE_RESIDENT + ENGINE_RESIDENT_FOR_EACH_MAP * conf.getNumMapTasks();
-    long budget = reducesInProcess(conf)
-        ? Math.max(shareOfHeap(conf, heapBytes) - engineOverhead, SMALLEST)
+    long engineOverhead = ENGINE_RESIDENT
+        + (kind == TaskKind.MAP ? 0 : ENGINE_RESIDENT_FOR_EACH_MAP * conf.getNumMapTasks());
+    long budget = kind.runsProcess(conf)
+        ? Math.max(shareOfHeap(conf, kind, heapBytes) - engineOverhead, SMALLEST)
         : atLeastSmallest(
             containerBytes - heapBytes - JVM_RESIDENT - heapBytes / 32 - engineOverhead,
             "a heap of " + heapBytes / MIB + " MiB leaves too little of a container of "
-                + containerBytes / MIB + " MiB; lower -Xmx, and set " + MRJobConfig.REDUCE_MEMORY_MB
+                + containerBytes / MIB + " MiB; lower -Xmx, and set " + kind.containerMb()
                 + " so that the container does not shrink with it");
+    if (kind == TaskKind.MAP) {
+      budget = Math.min(budget, Math.max(ENOUGH_FOR_MAP, sortBufferBytes(conf)));
+    }
 
     long virtualLimit = (long) (containerBytes * (double) conf.getFloat(
         YarnConfiguration.NM_VMEM_PMEM_RATIO, YarnConfiguration.DEFAULT_NM_VMEM_PMEM_RATIO));
@@ -71,29 +78,29 @@ final class MemoryBudget {
     // already shows that the copy is not what the NodeManager enforces.
     if (!conf.getBoolean(YarnConfiguration.NM_VMEM_CHECK_ENABLED, true)
         || virtualBytes > virtualLimit) {
-      return new MemoryBudget(budget, containerBytes, NO_LIMIT);
+      return new MemoryBudget(kind, budget, containerBytes, NO_LIMIT);
     }
     budget = atLeastSmallest(Math.min(budget, virtualLimit - virtualBytes - VIRTUAL_GROWTH),
         "the JVM has mapped " + virtualBytes / MIB + " MiB of the " + virtualLimit / MIB
             + " MiB that " + YarnConfiguration.NM_VMEM_PMEM_RATIO + " allows; raise that,"
             + " or lower -Xmx or MALLOC_ARENA_MAX");
-    return new MemoryBudget(budget, containerBytes, virtualLimit);
+    return new MemoryBudget(kind, budget, containerBytes, virtualLimit);
   }
 
-  /** Whether the reducer is a process of its own, as under Streaming and Pipes. */
-  static boolean reducesInProcess(JobConf conf) {
-    return conf.get("stream.reduce.streamprocessor") != null
-        || conf.get("mapreduce.pipes.executable") != null;
+  /** The size of the stock collector's buffer. */
+  static long sortBufferBytes(JobConf conf) {
+    return MIB * conf.getInt(MRJobConfig.IO_SORT_MB, 100);
   }
 
   /**
-   * What is outside the heap belongs to such a process. So the engine takes memory that the stock
-   * shuffle would have filled inside the heap, and that the JVM now leaves untouched. Only garbage
-   * is left there, in a young generation of at most 60% of the heap.
+   * What is outside the heap belongs to the job's process. So the engine takes memory that Hadoop
+   * would have filled inside the heap, and that the JVM now leaves untouched. Only garbage is left
+   * there, in a young generation of at most 60% of the heap.
    */
-  private static long shareOfHeap(JobConf conf, long heapBytes) {
-    float stockShare = conf.getFloat(MRJobConfig.SHUFFLE_INPUT_BUFFER_PERCENT, 0.7f);
-    return (long) (heapBytes * Math.min(stockShare, 1.0 / 3));
+  private static long shareOfHeap(JobConf conf, TaskKind kind, long heapBytes) {
+    float shuffleShare = conf.getFloat(MRJobConfig.SHUFFLE_INPUT_BUFFER_PERCENT, 0.7f);
+    return Math.min(heapBytes / 3,
+        kind == TaskKind.MAP ? sortBufferBytes(conf) : (long) (heapBytes * (double) shuffleShare));
   }
 
   /** Whether the budget is what a container seemed to have to spare. */
@@ -107,11 +114,11 @@ final class MemoryBudget {
     checkSpare("virtual", virtualBytes, virtualLimit);
   }
 
-  private static void checkSpare(String kind, long used, long limit) throws DelegateException {
+  private void checkSpare(String measure, long used, long limit) throws DelegateException {
     if (used > limit - HEADROOM) {
-      throw new DelegateException("the task has " + used / MIB + " MiB of " + kind + " memory and"
-          + " its container allows " + limit / MIB + "; set " + MEMORY + " to leave room for what"
-          + " the reducer uses outside the heap");
+      throw new DelegateException("the task has " + used / MIB + " MiB of " + measure + " memory"
+          + " and its container allows " + limit / MIB + "; set " + kind.memory + " to leave room"
+          + " for what the job uses outside the heap");
     }
   }
 

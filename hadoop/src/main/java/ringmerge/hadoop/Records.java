@@ -1,7 +1,7 @@
 package ringmerge.hadoop;
 
 /**
- * Reads the records that the engine hands over.
+ * The form in which records cross between Java and the engine.
  *
  * <pre>record = i32 key length, i32 value length, key, value        (little-endian)</pre>
  */
@@ -23,6 +23,13 @@ final class Records {
     return limit - record < HEADER_BYTES
         ? HEADER_BYTES
         : (long) HEADER_BYTES + keyBytes(bytes, record) + valueBytes(bytes, record);
+  }
+
+  static void putInt(byte[] bytes, int at, int value) {
+    bytes[at] = (byte) value;
+    bytes[at + 1] = (byte) (value >> 8);
+    bytes[at + 2] = (byte) (value >> 16);
+    bytes[at + 3] = (byte) (value >> 24);
   }
 
   static int intAt(byte[] bytes, int at) {

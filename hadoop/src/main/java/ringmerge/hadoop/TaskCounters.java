@@ -1,6 +1,9 @@
 package ringmerge.hadoop;
 
+import org.apache.hadoop.mapred.JobConf;
+import org.apache.hadoop.mapred.Reporter;
 import org.apache.hadoop.mapred.ShuffleConsumerPlugin.Context;
+import org.apache.hadoop.mapreduce.MRConfig;
 
 /**
  * Keeps the counters that are a shuffle's to keep, and the group {@code ringmerge}.
@@ -21,6 +24,14 @@ final class TaskCounters {
 
   TaskCounters(Context<?, ?> context) {
     this.context = context;
+  }
+
+  /** Beside the stock shuffle and its six, there is no room for a counter of the maps. */
+  static void countNativeMap(JobConf conf, Reporter reporter) {
+    String shuffle = conf.getTrimmed(MRConfig.SHUFFLE_CONSUMER_PLUGIN);
+    if (RingmergeShuffle.class.getName().equals(shuffle)) {
+      reporter.getCounter(GROUP, "NATIVE_MAPS").setValue(1);
+    }
   }
 
   void startNative() {

@@ -2,24 +2,35 @@ package ringmerge.hadoop;
 
 import java.io.IOException;
 import java.util.Arrays;
-import org.apache.hadoop.mapred.ReduceTask;
+import java.util.function.BooleanSupplier;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Stops the engine of a task that ended without closing it, or that needs its memory.
+ * Stops the engine of a task that ended without closing it, and tells one whose task needs its
+ * memory.
  *
  * <p>Hadoop skips the plugin's close when a reducer throws. Under LocalJobRunner and in uber jobs
  * the JVM and even the task's thread live on, and a collection may never come, as the memory is not
- * the heap's. So a task counts as over once its thread has died, has left ReduceTask, or has begun
- * another shuffle.
+ * the heap's. So a task counts as over once its thread has died, has left its task's class, or has
+ * begun another task.
  *
- * <p>A reducer may use memory outside the heap, which the default budget took to be spare. The
- * engine then gives way before the NodeManager kills the task, and {@link Failover} goes on.
+ * <p>A job may use memory outside the heap, which the default budget took to be spare. The engine
+ * then gives way before the NodeManager kills the task.
  */
 final class TaskWatch {
+  /** An engine, or its owner. These methods are called from another thread than the task's. */
+  interface Watched {
+    boolean isStopped();
+
+    void stop(String why) throws IOException;
+
+    /** Frees as much memory as it can. This is called once at most. */
+    void giveWay(String why) throws IOException;
+  }
+
   private static final Logger LOG = LoggerFactory.getLogger(TaskWatch.class);
-  private static final ThreadLocal<Engine> LATEST = new ThreadLocal<>();
+  private static final ThreadLocal<Watched> LATEST = new ThreadLocal<>();
   private static final long PERIOD_MS = 500;
   /** Memory can grow by the budget's headroom in less than a period. */
   private static final long MEMORY_PERIOD_MS = 20;
@@ -30,17 +41,18 @@ final class TaskWatch {
   private TaskWatch() {}
 
   /** Watches the calling thread until the engine has stopped. */
-  static void start(Engine engine, MemoryBudget budget) throws IOException {
-    Engine previous = LATEST.get();
+  static void start(Watched engine, MemoryBudget budget, TaskKind kind) throws IOException {
+    Watched previous = LATEST.get();
     LATEST.set(engine);
     if (previous != null) {
       previous.stop(TASK_OVER);
     }
     Thread task = Thread.currentThread();
-    boolean calledByReduceTask = mayBeInReduceTask(task);
+    boolean calledByTask = mayBeInTask(task, kind);
     Thread watch = new Thread(() -> {
       try {
-        engine.stop(await(engine, budget, task, calledByReduceTask));
+        await(engine, budget, () -> task.isAlive() && (!calledByTask || mayBeInTask(task, kind)));
+        engine.stop(TASK_OVER);
       } catch (IOException | InterruptedException e) {
         LOG.warn("The engine of {} may outlive its task", task.getName(), e);
       }
@@ -49,23 +61,23 @@ final class TaskWatch {
     watch.start();
   }
 
-  /** Returns why the engine has to stop. */
-  private static String await(Engine engine, MemoryBudget budget, Thread task,
-      boolean calledByReduceTask) throws InterruptedException {
+  /** Returns once the engine has stopped or the task is over. */
+  private static void await(Watched engine, MemoryBudget budget, BooleanSupplier isTaskRunning)
+      throws IOException, InterruptedException {
     ProcessTree processes = new ProcessTree();
-    try {
-      do {
-        if (budget.isInferred()) {
+    boolean watchesMemory = budget.isInferred();
+    do {
+      try {
+        if (watchesMemory) {
           watchMemory(budget, processes);
         } else {
-          task.join(PERIOD_MS);
+          Thread.sleep(PERIOD_MS);
         }
-      } while (!engine.isStopped() && task.isAlive()
-          && (!calledByReduceTask || mayBeInReduceTask(task)));
-      return TASK_OVER;
-    } catch (DelegateException e) {
-      return e.getMessage();
-    }
+      } catch (DelegateException e) {
+        watchesMemory = false;
+        engine.giveWay(e.getMessage());
+      }
+    } while (!engine.isStopped() && isTaskRunning.getAsBoolean());
   }
 
   /** Takes one period. */
@@ -79,9 +91,9 @@ final class TaskWatch {
     }
   }
 
-  private static boolean mayBeInReduceTask(Thread thread) {
+  private static boolean mayBeInTask(Thread thread, TaskKind kind) {
     StackTraceElement[] stack = thread.getStackTrace();
     return stack.length >= FRAMES_MAX || Arrays.stream(stack)
-        .anyMatch(frame -> frame.getClassName().equals(ReduceTask.class.getName()));
+        .anyMatch(frame -> frame.getClassName().equals(kind.taskClass.getName()));
   }
 }

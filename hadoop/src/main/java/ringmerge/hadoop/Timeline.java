@@ -101,7 +101,7 @@ final class Timeline {
     return String.format(Locale.ROOT, "%.1f s", ms / 1000.0);
   }
 
-  private static String size(long bytes) {
+  static String size(long bytes) {
     return bytes < MemoryBudget.MIB ? bytes + " bytes"
         : String.format(Locale.ROOT, "%.1f MiB", bytes / (double) MemoryBudget.MIB);
   }

@@ -231,8 +231,8 @@ class JobCodeTest extends ShuffleFixture {
   /** 24 MB for an engine of 16 MiB. Each value is its map's number. */
   private void writeManyMaps(String... settings) throws IOException {
     create(Text.class, MANY_MAPS, settings);
-    if (!String.join(" ", settings).contains(MemoryBudget.MEMORY)) {
-      conf.set(MemoryBudget.MEMORY, "16m");
+    if (!String.join(" ", settings).contains(TaskKind.REDUCE.memory)) {
+      conf.set(TaskKind.REDUCE.memory, "16m");
     }
     Random random = new Random(1);
     for (int map = 0; map < MANY_MAPS; map++) {

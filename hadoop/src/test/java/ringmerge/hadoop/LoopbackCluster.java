@@ -27,7 +27,7 @@ import org.apache.hadoop.yarn.server.nodemanager.containermanager.monitor.Contai
  * A MiniMRYarnCluster that enforces its containers' memory and knows nothing of the plugin. {@link
  * ReleaseTest} uses this, so it keeps to Java 8.
  */
-final class LoopbackCluster implements AutoCloseable {
+public final class LoopbackCluster implements AutoCloseable {
   /** Where the NodeManagers keep their files and the containers' logs. */
   static final Path DIR = Paths.get("target/cluster").toAbsolutePath();
 
@@ -48,7 +48,7 @@ final class LoopbackCluster implements AutoCloseable {
   }
 
   /** With more of the site's settings. */
-  LoopbackCluster(Configuration more) throws IOException {
+  public LoopbackCluster(Configuration more) throws IOException {
     // The ShuffleHandler and the application master listen on every address that there is.
     assertTrue(Collections.list(NetworkInterface.getNetworkInterfaces()).stream()
         .flatMap(each -> Collections.list(each.getInetAddresses()).stream())
@@ -95,6 +95,7 @@ final class LoopbackCluster implements AutoCloseable {
     conf.setInt(MRJobConfig.TASK_PROGRESS_REPORT_INTERVAL, 500);
     conf.setInt("mapreduce.client.completion.pollinterval", 200);
     // A second attempt would hide a first one that failed or was killed for its memory.
+    conf.setInt(MRJobConfig.MAP_MAX_ATTEMPTS, 1);
     conf.setInt(MRJobConfig.REDUCE_MAX_ATTEMPTS, 1);
     conf.setBoolean(MRJobConfig.MAP_SPECULATIVE, false);
     conf.setBoolean(MRJobConfig.REDUCE_SPECULATIVE, false);
@@ -107,7 +108,7 @@ final class LoopbackCluster implements AutoCloseable {
   }
 
   /** The same after an operator has added the jar and the setting. */
-  Configuration plugin(String... settings) throws IOException {
+  public Configuration plugin(String... settings) throws IOException {
     String plugin = MRConfig.SHUFFLE_CONSUMER_PLUGIN + "=ringmerge.hadoop.RingmergeShuffle";
     return parse(
         new ArrayList<>(Arrays.asList("-libjars", JAR.toString(), "-D", plugin)), settings);

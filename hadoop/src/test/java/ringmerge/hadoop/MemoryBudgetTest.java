@@ -4,6 +4,8 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 import static ringmerge.hadoop.MemoryBudget.MIB;
+import static ringmerge.hadoop.TaskKind.MAP;
+import static ringmerge.hadoop.TaskKind.REDUCE;
 
 import java.io.IOException;
 import org.apache.hadoop.conf.Configuration;
@@ -12,9 +14,11 @@ import org.junit.jupiter.api.Test;
 
 class MemoryBudgetTest {
   private final JobConf conf = new JobConf();
+  private TaskKind kind = REDUCE;
 
   private long budgetMib(long container, long heap, long virtual) throws DelegateException {
-    return MemoryBudget.inContainer(conf, container * MIB, heap * MIB, virtual * MIB).bytes / MIB;
+    return MemoryBudget.inContainer(conf, kind, container * MIB, heap * MIB, virtual * MIB).bytes
+        / MIB;
   }
 
   @Test
@@ -50,8 +54,25 @@ class MemoryBudgetTest {
   }
 
   @Test
+  void mapTakesWhatItsOwnContainerLeavesUpToWhatItCanUse() throws DelegateException {
+    kind = MAP;
+    conf.setNumMapTasks(204_800);
+    assertEquals(50, budgetMib(1024, 820, 1500));
+    assertEquals(256, budgetMib(4096, 1024, 3000));
+    conf.setInt("mapreduce.task.io.sort.mb", 500);
+    assertEquals(500, budgetMib(4096, 1024, 3000));
+    conf.setInt("mapreduce.task.io.sort.mb", 100);
+    conf.set("stream.map.streamprocessor", "cat");
+    assertEquals(68, budgetMib(1024, 820, 1500));
+    conf.setInt("mapreduce.reduce.memory.mb", 4096);
+    conf.setInt("mapreduce.map.memory.mb", 2048);
+    assertEquals(2048, Container.memoryMb(conf, MAP, new Configuration(false)));
+  }
+
+  @Test
   void givesWayWhenTheTaskNearsEitherLimit() throws DelegateException {
-    MemoryBudget budget = MemoryBudget.inContainer(conf, 1024 * MIB, 256 * MIB, 1000 * MIB);
+    MemoryBudget budget =
+        MemoryBudget.inContainer(conf, REDUCE, 1024 * MIB, 256 * MIB, 1000 * MIB);
     budget.checkSpare(1000 * MIB, 2100 * MIB);
     assertThrows(DelegateException.class, () -> budget.checkSpare(1020 * MIB, 2100 * MIB));
     assertThrows(DelegateException.class, () -> budget.checkSpare(1000 * MIB, 2150 * MIB));
@@ -78,19 +99,19 @@ class MemoryBudgetTest {
   void containerIsWhatYarnGrants() {
     Configuration node = new Configuration(false);
     conf.set("mapreduce.reduce.java.opts", "-Xmx256m");
-    assertEquals(1024, Container.memoryMb(conf, node));
+    assertEquals(1024, Container.memoryMb(conf, REDUCE, node));
     node.setInt("yarn.scheduler.minimum-allocation-mb", 128);
-    assertEquals(320, Container.memoryMb(conf, node));
+    assertEquals(320, Container.memoryMb(conf, REDUCE, node));
     conf.setInt("mapreduce.reduce.memory.mb", 4096);
-    assertEquals(4096, Container.memoryMb(conf, node));
+    assertEquals(4096, Container.memoryMb(conf, REDUCE, node));
     conf.set("mapreduce.reduce.resource.memory-mb", "2000");
-    assertEquals(2000, Container.memoryMb(conf, node));
+    assertEquals(2000, Container.memoryMb(conf, REDUCE, node));
     conf.unset("mapreduce.reduce.resource.memory-mb");
     conf.set("mapreduce.reduce.resource.memory", "3Gi");
-    assertEquals(3072, Container.memoryMb(conf, node));
+    assertEquals(3072, Container.memoryMb(conf, REDUCE, node));
     conf.setBoolean("mapreduce.task.uberized", true);
-    assertEquals(1536, Container.memoryMb(conf, node));
+    assertEquals(1536, Container.memoryMb(conf, REDUCE, node));
     conf.set("yarn.app.mapreduce.am.resource.memory", "2Gi");
-    assertEquals(2048, Container.memoryMb(conf, node));
+    assertEquals(2048, Container.memoryMb(conf, REDUCE, node));
   }
 }

@@ -57,7 +57,7 @@ abstract class ShuffleFixture {
   void create(Class<?> keyClass, int maps, String... settings) throws IOException {
     job = JobDirectory.create(dir.resolve("job"), keyClass, Text.class, "none", maps);
     conf = job.conf();
-    conf.set(MemoryBudget.MEMORY, "256m");
+    conf.set(TaskKind.REDUCE.memory, "256m");
     for (String setting : settings) {
       conf.set(setting.split("=")[0], setting.split("=")[1]);
     }

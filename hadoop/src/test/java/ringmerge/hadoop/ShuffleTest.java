@@ -166,7 +166,7 @@ class ShuffleTest extends ShuffleFixture {
   void jobWithoutMapsGivesNoRecords() throws Exception {
     job = JobDirectory.create(dir.resolve("job"), Text.class, IntWritable.class, "none", 0);
     conf = job.conf();
-    conf.set(MemoryBudget.MEMORY, "16m");
+    conf.set(TaskKind.REDUCE.memory, "16m");
     StandInTask task = new StandInTask(job, conf, dir);
     assertEquals(List.of(), ours(task));
     assertEquals(1, task.counter("ringmerge", "NATIVE_TASKS"));

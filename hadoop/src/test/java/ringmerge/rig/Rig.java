@@ -23,6 +23,8 @@ public final class Rig {
         case "gen" -> Gen.run(options);
         case "serve" -> serve(options);
         case "reduce" -> TimedReduce.run(options);
+        case "gen-job" -> TimedJob.generate(options);
+        case "job" -> TimedJob.run(options);
         default -> throw new IllegalArgumentException("unknown verb " + args[0]);
       }
     } catch (Throwable e) {

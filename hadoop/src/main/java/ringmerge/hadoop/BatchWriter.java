@@ -1,0 +1,122 @@
+package ringmerge.hadoop;
+
+import java.io.DataOutputStream;
+import java.io.IOException;
+import java.util.Arrays;
+import org.apache.hadoop.io.serializer.SerializationFactory;
+import org.apache.hadoop.io.serializer.Serializer;
+import org.apache.hadoop.mapred.JobConf;
+
+/** Serializes a mapper's or a combiner's records into batches. It is not safe for threads. */
+final class BatchWriter<K, V> {
+  /** Takes a batch, and returns an empty one. */
+  interface Sink {
+    Batch exchange(Batch full) throws IOException;
+  }
+
+  /** The larger the batches that Java sorts, the fewer the engine has to merge. */
+  private static final int SORTED_BATCH_BYTES = 1 << 20;
+
+  private final Class<K> keyClass;
+  private final Class<V> valueClass;
+  private final Serializer<K> keys;
+  private final Serializer<V> values;
+  private final int keyBytesMax;
+  private final int batchBytes;
+  private final Sink sink;
+  private final Output output = new Output();
+  private Batch batch;
+
+  @SuppressWarnings("unchecked")
+  BatchWriter(SortSettings settings, Sink sink) throws IOException {
+    this.sink = sink;
+    keyBytesMax = settings.keyBytesMax;
+    batchBytes = settings.comparator == null ? BatchIterator.BATCH_BYTES : SORTED_BATCH_BYTES;
+    batch = newBatch();
+    JobConf conf = settings.context.getJobConf();
+    keyClass = (Class<K>) conf.getMapOutputKeyClass();
+    valueClass = (Class<V>) conf.getMapOutputValueClass();
+    SerializationFactory serializations = new SerializationFactory(conf);
+    keys = serializations.getSerializer(keyClass);
+    keys.open(output);
+    values = serializations.getSerializer(valueClass);
+    values.open(output);
+  }
+
+  Batch newBatch() {
+    return new Batch(batchBytes + batchBytes / 16);
+  }
+
+  /** Returns the bytes of the key and the value. If it throws, the record has not been added. */
+  int write(K key, V value, int partition) throws IOException {
+    checkClass("key", key, keyClass);
+    checkClass("value", value, valueClass);
+    final int start = batch.length;
+    int keyAt = output.end = start + Batch.HEAD_BYTES;
+    keys.serialize(key);
+    int keyBytes = output.end - keyAt;
+    values.serialize(value);
+    int size = output.end - keyAt;
+
+    byte[] bytes = batch.bytes;
+    Records.putInt(bytes, start, Batch.PARTITION_BYTES + keyBytes);
+    Records.putInt(bytes, start + Integer.BYTES, size - keyBytes);
+    Records.putInt(bytes, start + Records.HEADER_BYTES, Integer.reverseBytes(partition));
+    if (keyBytes > keyBytesMax || size > Batch.RECORD_BYTES_MAX) {
+      batch.endsWithLargeRecord = true;
+    } else {
+      batch.length = output.end;
+      batch.records++;
+    }
+    if (batch.length >= batchBytes || batch.endsWithLargeRecord) {
+      flush();
+    }
+    return size;
+  }
+
+  void flush() throws IOException {
+    batch = sink.exchange(batch);
+  }
+
+  private static void checkClass(String role, Object found, Class<?> expected) throws IOException {
+    if (found.getClass() != expected) {
+      throw new IOException("Type mismatch in " + role + " from map: expected " + expected.getName()
+          + ", received " + found.getClass().getName());
+    }
+  }
+
+  /** Appends to the batch. Writables use this stream as it is, and it takes no lock. */
+  private final class Output extends DataOutputStream {
+    int end;
+
+    Output() {
+      super(null);
+      out = this;
+    }
+
+    @Override
+    public void write(int value) {
+      room(1)[end++] = (byte) value;
+    }
+
+    @Override
+    public void write(byte[] from, int offset, int length) {
+      System.arraycopy(from, offset, room(length), end, length);
+      end += length;
+    }
+
+    @Override
+    public void flush() {}
+
+    @Override
+    public void close() {}
+
+    private byte[] room(int length) {
+      if (length > batch.bytes.length - end) {
+        int needed = Math.addExact(end, length);
+        batch.bytes = Arrays.copyOf(batch.bytes, Math.max(needed, end + end / 2));
+      }
+      return batch.bytes;
+    }
+  }
+}

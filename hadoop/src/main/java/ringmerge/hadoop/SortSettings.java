@@ -1,0 +1,80 @@
+package ringmerge.hadoop;
+
+import java.io.File;
+import java.util.Arrays;
+import org.apache.hadoop.io.compress.CompressionCodec;
+import org.apache.hadoop.io.compress.DefaultCodec;
+import org.apache.hadoop.mapred.JobConf;
+import org.apache.hadoop.mapred.MapOutputCollector.Context;
+import org.apache.hadoop.mapreduce.CryptoUtils;
+import org.apache.hadoop.mapreduce.MRConfig;
+import org.apache.hadoop.mapreduce.MRJobConfig;
+import org.apache.hadoop.util.QuickSort;
+import org.apache.hadoop.util.ReflectionUtils;
+
+/** The settings of a map's sort. */
+class SortSettings extends TaskSettings {
+  /** The engine's own limit, less the partition. A sort key of key fields can be many times its key. */
+  private static final int KEY_BYTES_MAX = (64 << 10) - Batch.PARTITION_BYTES;
+  private static final int FIELDS_KEY_BYTES_MAX = 4 << 10;
+
+  final Context context;
+  final int partitions;
+  final boolean isEncrypted;
+  final boolean hasCombiner;
+  /** How many sorts the engine has at once. */
+  final int sorts;
+  /** Null unless the map's output is compressed. */
+  final CompressionCodec codec;
+  final int keyBytesMax;
+  /** How full its buffer is when the stock collector spills, and so runs the combiner. */
+  final long spillBytes;
+  final int spillsForFinalCombine;
+
+  SortSettings(Context context) throws DelegateException {
+    super(context.getJobConf(), TaskKind.MAP, context.getMapTask().getTaskID(),
+        context.getJobConf().get(MRConfig.FRAMEWORK_NAME, MRConfig.LOCAL_FRAMEWORK_NAME)
+            .equals(MRConfig.LOCAL_FRAMEWORK_NAME));
+    this.context = context;
+    JobConf conf = context.getJobConf();
+    String sorter = conf.getTrimmed("map.sort.class", QuickSort.class.getName());
+    if (!sorter.equals(QuickSort.class.getName())) {
+      throw new DelegateException("the job has its own map.sort.class, " + sorter);
+    }
+    spillBytes = (long) (MemoryBudget.sortBufferBytes(conf)
+        * (double) conf.getFloat(MRJobConfig.MAP_SORT_SPILL_PERCENT, 0.8f));
+    spillsForFinalCombine = Math.max(2, conf.getInt(MRJobConfig.MAP_COMBINE_MIN_SPILLS, 3));
+    partitions = conf.getNumReduceTasks();
+    isEncrypted = CryptoUtils.isEncryptedSpillEnabled(conf);
+    hasCombiner =
+        conf.getCombinerClass() != null || conf.get(MRJobConfig.COMBINE_CLASS_ATTR) != null;
+    sorts = hasCombiner ? 2 : 1;
+    codec = conf.getCompressMapOutput()
+        ? ReflectionUtils.newInstance(conf.getMapOutputCompressorClass(DefaultCodec.class), conf)
+        : null;
+    keyBytesMax = order.name.equals("key-fields") ? FIELDS_KEY_BYTES_MAX : KEY_BYTES_MAX;
+    // A map cannot be done again within its attempt, so it does not rely on the user's word.
+    if (order.basis == KeyOrder.Basis.JAVA || order.basis == KeyOrder.Basis.DECLARED) {
+      useJobComparator();
+    }
+  }
+
+  final void useJobComparator() {
+    comparator = new JobComparator(
+        new PartitionOrder(context.getJobConf().getOutputKeyComparator()), context.getReporter());
+  }
+
+  /** On the emptiest of the task's disks. */
+  long freeDiskBytes() {
+    return Arrays.stream(scratchDirs).mapToLong(dir -> new File(dir).getUsableSpace()).max()
+        .getAsLong();
+  }
+
+  @Override
+  public String toString() {
+    return (memoryBytes >> 20) + " MiB, " + threads + " threads, order "
+        + (comparator == null ? order.name : "java") + ", codec "
+        + (codec == null ? "none" : codec.getClass().getName()) + (isEncrypted ? ", encrypted" : "")
+        + (hasCombiner ? ", combiner" : "");
+  }
+}

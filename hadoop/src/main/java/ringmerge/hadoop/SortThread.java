@@ -1,0 +1,131 @@
+package ringmerge.hadoop;
+
+import java.io.IOException;
+import java.io.InterruptedIOException;
+import java.security.PrivilegedAction;
+import java.util.ArrayDeque;
+import java.util.Queue;
+import java.util.concurrent.Callable;
+import java.util.concurrent.CancellationException;
+import java.util.concurrent.ExecutionException;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.Future;
+import java.util.concurrent.RejectedExecutionException;
+import org.apache.hadoop.security.UserGroupInformation;
+
+/**
+ * Runs a {@link MapSort} beside the mapper. As on the stock collector's spill thread, the job's
+ * comparator and combiner run here, one at a time.
+ *
+ * <p>Invariant: once a step has failed, every later one fails too, even if the mapper goes on.
+ */
+final class SortThread implements TaskWatch.Watched {
+  private final SortSettings settings;
+  private final MapSort<?, ?> sort;
+  private final ExecutorService thread;
+  /** The batches that have been given to the thread, oldest first. */
+  private final Queue<Future<Batch>> batches = new ArrayDeque<>();
+  private final long waitingBytesMax;
+  private Throwable failure;
+
+  SortThread(SortSettings settings) throws IOException, ClassNotFoundException {
+    this.settings = settings;
+    // The mapper goes on while a combiner runs, in heap that the stock collector would have used.
+    waitingBytesMax = Math.max(settings.hasCombiner ? settings.spillBytes / 4 : 0, 2 << 20);
+    // From Java 23 on, a thread does not inherit the user, who has the key for encrypted spills.
+    UserGroupInformation user = UserGroupInformation.getCurrentUser();
+    thread = Executors.newSingleThreadExecutor(work -> {
+      Thread sorter = new Thread(() -> user.doAs((PrivilegedAction<Void>) () -> {
+        work.run();
+        return null;
+      }), "ringmerge sort");
+      sorter.setDaemon(true);
+      return sorter;
+    });
+    sort = new MapSort<>(settings);
+  }
+
+  /** Returns an empty batch, or null if the caller is to make one. Waits if the sort is behind. */
+  Batch add(Batch full) throws IOException {
+    final boolean isLarge = full.endsWithLargeRecord;
+    final long capacity = full.bytes.length;
+    batches.add(submit(() -> {
+      sort.add(full);
+      full.clear();
+      return full;
+    }));
+    if (isLarge) {
+      // The mapper's next record may need as much of the heap.
+      while (!batches.isEmpty()) {
+        await(batches.remove());
+      }
+      return null;
+    }
+    boolean isBehind = batches.size() * capacity > waitingBytesMax;
+    return isBehind || batches.element().isDone() ? await(batches.remove()) : null;
+  }
+
+  /** Returns once the map's output has been written. */
+  void finish() throws IOException {
+    batches.clear();
+    await(submit(() -> {
+      sort.finish();
+      return null;
+    }));
+  }
+
+  @Override
+  public void giveWay(String why) throws IOException {
+    if (!isStopped()) {
+      submit(() -> {
+        sort.shrink(why);
+        return null;
+      });
+    }
+  }
+
+  @Override
+  public boolean isStopped() {
+    return thread.isShutdown();
+  }
+
+  @Override
+  public void stop(String why) throws IOException {
+    thread.shutdownNow().forEach(step -> ((Future<?>) step).cancel(false));
+    sort.close();
+  }
+
+  private <T> Future<T> submit(Callable<T> step) throws IOException {
+    try {
+      return thread.submit(() -> {
+        try {
+          if (failure == null) {
+            return step.call();
+          }
+        } catch (Throwable e) {
+          failure = e;
+        }
+        String hint = failure instanceof Engine.UnsortedException && settings.comparator != null
+            ? "; " + settings.comparator.contradiction() : "";
+        throw new IOException("ringmerge could not sort this map's output: " + failure + hint
+            + settings.nextAttempt, failure);
+      });
+    } catch (RejectedExecutionException e) {
+      throw new IOException("the collector has been closed", e);
+    }
+  }
+
+  private static <T> T await(Future<T> step) throws IOException {
+    try {
+      return step.get();
+    } catch (InterruptedException e) {
+      Thread.currentThread().interrupt();
+      throw new InterruptedIOException("interrupted while waiting for the map's sort");
+    } catch (ExecutionException e) {
+      throw new IOException(e.getCause().getMessage(), e.getCause().getCause());
+    } catch (CancellationException e) {
+      throw new IOException("the collector has been closed", e);
+    }
+  }
+}

@@ -1,0 +1,80 @@
+package ringmerge.hadoop;
+
+import java.io.File;
+import java.util.Arrays;
+import org.apache.hadoop.fs.Path;
+import org.apache.hadoop.mapred.JobConf;
+import org.apache.hadoop.mapred.TaskAttemptID;
+import org.apache.hadoop.mapreduce.MRConfig;
+
+/**
+ * What the engine has to know about any task; the JNI library reads these fields by name. There is
+ * an instance only for a task that the engine can serve safely.
+ */
+abstract class TaskSettings {
+  static final String THREADS = "ringmerge.threads";
+  static final String NATIVE_ATTEMPTS = "ringmerge.native.attempts";
+
+  /** A restarted application master numbers attempts from the next multiple of this. */
+  private static final int ATTEMPTS_OF_ONE_MASTER = 1000;
+  private static final int THREADS_MAX = 1024;
+  /** Under the job's comparator, the engine's threads only fetch and decode. */
+  private static final int JAVA_ORDER_THREADS_MAX = 4;
+
+  final KeyOrder order;
+  final MemoryBudget budget;
+  final int threads;
+  final String[] scratchDirs;
+  /** The end of an error's message, which says what the task's next attempt will do. */
+  final String nextAttempt;
+  long memoryBytes;
+  /** Null unless the job's own comparator decides the order. */
+  JobComparator comparator;
+
+  TaskSettings(JobConf conf, TaskKind kind, TaskAttemptID attempt, boolean isLocal)
+      throws DelegateException {
+    nextAttempt = admitAttempt(conf, attempt.getId() % ATTEMPTS_OF_ONE_MASTER, kind);
+    order = KeyOrder.of(conf);
+    budget = MemoryBudget.of(conf, kind, isLocal);
+    memoryBytes = budget.bytes;
+    // The node's other cores belong to other containers.
+    long cores = Math.min(Math.max(2, Container.cores(conf, kind)),
+        order.basis == KeyOrder.Basis.JAVA ? JAVA_ORDER_THREADS_MAX : THREADS_MAX);
+    threads =
+        (int) Setting.number(conf, THREADS, cores, 1, THREADS_MAX, "a number from 1 to 1024");
+    scratchDirs = scratchDirs(conf);
+  }
+
+  /**
+   * A task cannot know why its earlier attempts ended. If the engine was the cause, leaving the
+   * later ones to Hadoop lets the job finish. Returns the text of {@link #nextAttempt}.
+   */
+  private static String admitAttempt(JobConf conf, int attempt, TaskKind kind)
+      throws DelegateException {
+    long allowed = Setting.number(conf, NATIVE_ATTEMPTS, 1, 0, Long.MAX_VALUE, "0 or more");
+    if (allowed == 0) {
+      throw new DelegateException("the job has opted out with " + NATIVE_ATTEMPTS + "=0");
+    }
+    if (attempt >= allowed) {
+      throw new DelegateException("this task has had " + attempt + " attempts already, and "
+          + NATIVE_ATTEMPTS + " is " + allowed);
+    }
+    return attempt + 1 == allowed
+        ? ". The task's next attempt, if it has one, is delegated to the " + kind.stock + "."
+        : ". The task is delegated to the " + kind.stock + " after " + allowed + " attempts ("
+            + NATIVE_ATTEMPTS + ").";
+  }
+
+  /** As in Hadoop, a bad disk is passed over. */
+  private static String[] scratchDirs(JobConf conf) throws DelegateException {
+    String[] usable = Arrays.stream(conf.getTrimmedStrings(MRConfig.LOCAL_DIR))
+        .map(dir -> new File(new Path(dir).toUri().getPath()))
+        .filter(dir -> (dir.mkdirs() || dir.isDirectory()) && dir.canWrite())
+        .map(File::getAbsolutePath)
+        .toArray(String[]::new);
+    if (usable.length == 0) {
+      throw new DelegateException("no directory of " + MRConfig.LOCAL_DIR + " is writable");
+    }
+    return usable;
+  }
+}
