@@ -34,7 +34,10 @@ final class SortEngine {
     }
   }
 
-  /** Returns the partition in the high half and the length in the low one; 0 or -1 as a read does. */
+  /**
+   * Returns a batch's partition in the high half and its length in the low one, 0 if none came
+   * within a moment, or -1 at the sort's end.
+   */
   synchronized long read(int slot, byte[] into) throws IOException {
     return batch(handle(), slot, into);
   }

@@ -14,8 +14,9 @@ import org.apache.hadoop.util.ReflectionUtils;
 
 /** The settings of a map's sort. */
 class SortSettings extends TaskSettings {
-  /** The engine's own limit, less the partition. A sort key of key fields can be many times its key. */
+  /** The engine's own limit, less the partition. */
   private static final int KEY_BYTES_MAX = (64 << 10) - Batch.PARTITION_BYTES;
+  /** A sort key that is made of key fields can be many times as long as its key. */
   private static final int FIELDS_KEY_BYTES_MAX = 4 << 10;
 
   final Context context;

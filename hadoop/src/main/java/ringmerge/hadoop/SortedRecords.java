@@ -9,7 +9,7 @@ import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.util.Progress;
 import org.apache.hadoop.util.Progressable;
 
-/** Reads one of the engine's sorts. As an iterator, it gives the records of the current partition. */
+/** Reads one of the engine's sorts. As an iterator, it gives the current partition's records. */
 final class SortedRecords implements RawKeyValueIterator {
   /** A batch, and the record that has filled it. */
   static final int BUFFER_BYTES = BatchIterator.BATCH_BYTES + Batch.RECORD_BYTES_MAX + 64;

@@ -5,6 +5,8 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 import static ringmerge.hadoop.Jobs.MAPS;
 import static ringmerge.hadoop.Jobs.REDUCES;
 import static ringmerge.hadoop.Jobs.run;
+import static ringmerge.hadoop.LoopbackCluster.COLLECTOR;
+import static ringmerge.hadoop.LoopbackCluster.STOCK_SHUFFLE;
 
 import java.io.IOException;
 import java.io.UncheckedIOException;
@@ -91,26 +93,56 @@ class ClusterTest {
         "mapreduce.job.reduces=" + REDUCES,
         "mapreduce.input.fileinputformat.split.minsize=" + 150_000_000 / MAPS};
     Result stock = teraSort(cluster.stock(shape), rows);
-    Result ours = teraSort(cluster.plugin(shape), rows);
-    ours.assertTasks(REDUCES, 0).assertSame(stock);
-    assertEquals(1_500_000, ours.count(TaskCounter.REDUCE_OUTPUT_RECORDS));
-    assertTrue(ours.ours("SCRATCH_BYTES_WRITTEN") > 0);
+    inEachPairing(shape, conf -> {
+      Result ours = teraSort(conf, rows);
+      ours.assertSame(stock);
+      assertEquals(1_500_000, ours.count(TaskCounter.REDUCE_OUTPUT_RECORDS));
+      assertEquals(ours.ours("NATIVE_TASKS") > 0, ours.ours("SCRATCH_BYTES_WRITTEN") > 0);
 
-    Path verdict = jobs.newOutput();
-    tool(local(), new TeraValidate(), ours.output, verdict);
-    String lines = Files.readString(verdict.resolve("part-r-00000"));
-    assertTrue(lines.matches("checksum\t\\p{XDigit}+\n"), lines);
+      Path verdict = jobs.newOutput();
+      tool(local(), new TeraValidate(), ours.output, verdict);
+      String lines = Files.readString(verdict.resolve("part-r-00000"));
+      assertTrue(lines.matches("checksum\t\\p{XDigit}+\n"), lines);
+      return ours;
+    });
+  }
+
+  private interface Run {
+    Result with(Configuration conf) throws Exception;
+  }
+
+  /** Runs a job with our shuffle, with our collector, and with both. */
+  private static void inEachPairing(String[] settings, Run job) throws Exception {
+    for (List<String> halves :
+        List.of(List.<String>of(), List.of(COLLECTOR, STOCK_SHUFFLE), List.of(COLLECTOR))) {
+      int mapsBefore = nativeMaps();
+      String[] all = Stream.concat(Stream.of(settings), halves.stream()).toArray(String[]::new);
+      job.with(cluster.plugin(all)).assertTasks(halves.contains(STOCK_SHUFFLE) ? 0 : REDUCES, 0);
+      assertEquals(halves.contains(COLLECTOR) ? MAPS : 0, nativeMaps() - mapsBefore);
+    }
+  }
+
+  private static int nativeMaps() throws IOException {
+    return LoopbackCluster.logLines("ringmerge summary: wrote the output").size();
   }
 
   @Test
   void wordCountWithSnappy() throws Exception {
-    run(jobs.wordCount(cluster.plugin(SNAPPY)))
-        .assertTasks(REDUCES, 0).assertSame(stockWordCount());
+    Result stock = stockWordCount();
+    inEachPairing(SNAPPY, conf -> {
+      Result ours = run(jobs.wordCount(conf));
+      ours.assertSame(stock);
+      for (TaskCounter name : List.of(TaskCounter.MAP_OUTPUT_BYTES,
+          TaskCounter.COMBINE_INPUT_RECORDS, TaskCounter.COMBINE_OUTPUT_RECORDS)) {
+        assertEquals(stock.count(name), ours.count(name), name.toString());
+      }
+      return ours;
+    });
   }
 
   @Test
   void oldApiWithCombiner() throws Exception {
-    Result ours = run(jobs.oldApiTokenCount(cluster.plugin()));
+    Result ours = run(jobs.oldApiTokenCount(cluster.plugin(COLLECTOR)));
     ours.assertTasks(REDUCES, 0).assertSame(run(jobs.oldApiTokenCount(cluster.stock())));
     assertTrue(ours.count(TaskCounter.COMBINE_INPUT_RECORDS) > 0);
   }
@@ -118,8 +150,12 @@ class ClusterTest {
   @Test
   void secondarySortRunsInItsKnownOrderAndInJavas() throws Exception {
     Result stock = run(jobs.secondarySort(cluster.stock()));
-    run(jobs.secondarySort(cluster.plugin())).assertTasks(REDUCES, 0).assertSame(stock);
-    run(jobs.secondarySort(cluster.plugin("ringmerge.key.order=java")))
+    inEachPairing(new String[0], conf -> {
+      Result ours = run(jobs.secondarySort(conf));
+      ours.assertSame(stock);
+      return ours;
+    });
+    run(jobs.secondarySort(cluster.plugin(COLLECTOR, "ringmerge.key.order=java")))
         .assertTasks(REDUCES, 0).assertSame(stock);
     assertEquals("raw",
         KeyOrder.of(new JobConf(jobs.secondarySort(local()).getConfiguration())).name);
@@ -127,7 +163,7 @@ class ClusterTest {
 
   @Test
   void uberJobReadsItsMapsFiles() throws Exception {
-    Job job = jobs.wordCount(cluster.plugin("mapreduce.job.ubertask.enable=true"));
+    Job job = jobs.wordCount(cluster.plugin(COLLECTOR, "mapreduce.job.ubertask.enable=true"));
     job.setNumReduceTasks(1);
     Result ours = run(job).assertTasks(1, 0);
     assertEquals(1, ours.count(JobCounter.NUM_UBER_SUBREDUCES));
@@ -150,7 +186,7 @@ class ClusterTest {
   /** One reduce has the long key. The other runs natively, in the least that YARN grants. */
   @Test
   void jobAtTheLimitsFinishesInOneAttempt() throws Exception {
-    Job job = jobs.atTheLimits(cluster.plugin("mapreduce.reduce.java.opts=-Xmx256m"));
+    Job job = jobs.atTheLimits(cluster.plugin(COLLECTOR, "mapreduce.reduce.java.opts=-Xmx256m"));
     run(job).assertTasks(1, 1).assertSame(run(jobs.atTheLimits(local())));
     assertTrue(history(job).contains("reduce; ringmerge delegated: map"));
   }
@@ -171,19 +207,29 @@ class ClusterTest {
   }
 
   @Test
-  void reducerThatNeedsTheMemoryOutsideItsHeapGetsIt() throws Exception {
-    Job job = jobs.wordCount(cluster.plugin("mapreduce.reduce.memory.mb=1024",
-        "mapreduce.reduce.java.opts=-Xmx200m -XX:MaxDirectMemorySize=1g"));
+  void mapperAndReducerThatNeedTheMemoryOutsideTheirHeapsGetIt() throws Exception {
+    String flags = ".java.opts=-Xmx200m -XX:MaxDirectMemorySize=1g";
+    Job job = jobs.wordCount(cluster.plugin(COLLECTOR, "mapreduce.reduce.memory.mb=1024",
+        "mapreduce.map.memory.mb=1024", "mapreduce.map" + flags, "mapreduce.reduce" + flags));
     job.setMapperClass(Bulky.class);
-    job.setCombinerClass(Reducer.class);
+    job.getConfiguration().unset(MRJobConfig.COMBINE_CLASS_ATTR);
     job.setReducerClass(UsesNativeMemory.class);
     job.setMapOutputValueClass(BytesWritable.class);
     job.setNumReduceTasks(1);
     Result ours = run(job).assertTasks(0, 1);
     assertEquals(MAPS * Bulky.RECORDS, ours.count(TaskCounter.REDUCE_INPUT_RECORDS));
+    assertEquals(MAPS, LoopbackCluster.logLines("ringmerge goes on in 16 MiB").size());
   }
 
-  /** Gives the engine 400 MB to hold. */
+  /** Holds so many MiB outside the heap while the NodeManager looks several times. */
+  private static void hold(List<ByteBuffer> held, int mib) throws InterruptedException {
+    while (held.size() < mib) {
+      held.add(ByteBuffer.allocateDirect(1 << 20));
+      Thread.sleep(held.size() < mib ? 10 : 2000);
+    }
+  }
+
+  /** Gives its own engine 200 MB to hold, and then needs that memory. */
   static final class Bulky extends Mapper<Object, Text, Text, BytesWritable> {
     static final int RECORDS = 20_000;
 
@@ -193,20 +239,17 @@ class ClusterTest {
       for (int record = 0; record < RECORDS; record++) {
         context.write(new Text("k" + record % 100), value);
       }
+      hold(new ArrayList<>(), 720);
     }
   }
 
-  /** Takes 650 MiB outside the heap, and holds it while the NodeManager looks several times. */
   static final class UsesNativeMemory extends Reducer<Text, BytesWritable, Text, IntWritable> {
     private final List<ByteBuffer> held = new ArrayList<>();
 
     @Override
     protected void reduce(Text key, Iterable<BytesWritable> values, Context context)
         throws InterruptedException {
-      while (held.size() < 650) {
-        held.add(ByteBuffer.allocateDirect(1 << 20));
-        Thread.sleep(held.size() < 650 ? 10 : 2000);
-      }
+      hold(held, 650);
       values.forEach(value -> context.progress());
     }
   }

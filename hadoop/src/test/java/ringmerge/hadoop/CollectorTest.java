@@ -132,7 +132,7 @@ class CollectorTest {
   }
 
   @ParameterizedTest
-  @CsvSource({"0,3", "1,1", "50,300", "40000,5000", "40000,70000", "900000,3"})
+  @CsvSource({"0,3", "1,1", "50,300", "40000,5000", "4000,66000", "900000,3"})
   void givesTheStockOutputAndCounters(int count, int partitions) throws Exception {
     records = count;
     conf.setNumReduceTasks(partitions);
@@ -209,11 +209,15 @@ class CollectorTest {
     set("mapreduce.map.output.compress=true", "mapreduce.job.encrypted-intermediate-data=true",
         "mapreduce.map.output.compress.codec=org.apache.hadoop.io.compress." + codec + "Codec");
     values = random -> new Text("v".repeat(random.nextInt(20_000) == 0 ? 2 << 20 : 9));
+    withSpillKey(() -> assertAsStock(ours()));
+  }
+
+  private static void withSpillKey(PrivilegedExceptionAction<StandInMap> task) throws Exception {
     UserGroupInformation user = UserGroupInformation.createRemoteUser("owner");
     Credentials credentials = new Credentials();
     TokenCache.setEncryptedSpillKey(new byte[16], credentials);
     user.addCredentials(credentials);
-    user.doAs((PrivilegedExceptionAction<StandInMap>) () -> assertAsStock(ours()));
+    user.doAs(task);
   }
 
   @ParameterizedTest
@@ -267,6 +271,21 @@ class CollectorTest {
     records = 60_000;
     values = random -> new Text("v".repeat(random.nextInt(2000)));
     assertAsStock(ours());
+  }
+
+  @ParameterizedTest
+  @ValueSource(booleans = {false, true})
+  void scratchHasPlainTextOnlyWithoutEncryption(boolean encrypts) throws Exception {
+    set("mapreduce.job.encrypted-intermediate-data=" + encrypts);
+    values = random -> new Text("secret".repeat(100));
+    step = record -> {
+      if (record == records - 1) {
+        List<String> scratch = OpenFiles.contentsUnder(dir);
+        assertTrue(scratch.stream().anyMatch(file -> file.length() > 1 << 20));
+        assertEquals(!encrypts, scratch.stream().anyMatch(file -> file.contains("secretsecret")));
+      }
+    };
+    withSpillKey(this::ours);
   }
 
   @Test

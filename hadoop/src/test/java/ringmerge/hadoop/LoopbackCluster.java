@@ -6,6 +6,8 @@ import java.io.File;
 import java.io.IOException;
 import java.net.InetAddress;
 import java.net.NetworkInterface;
+import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
 import java.nio.file.Path;
 import java.nio.file.Paths;
 import java.util.ArrayList;
@@ -30,6 +32,12 @@ import org.apache.hadoop.yarn.server.nodemanager.containermanager.monitor.Contai
 public final class LoopbackCluster implements AutoCloseable {
   /** Where the NodeManagers keep their files and the containers' logs. */
   static final Path DIR = Paths.get("target/cluster").toAbsolutePath();
+
+  /** The settings that, beside the jar, give the other pairings of our halves with Hadoop's. */
+  static final String COLLECTOR =
+      MRJobConfig.MAP_OUTPUT_COLLECTOR_CLASS_ATTR + "=ringmerge.hadoop.RingmergeCollector";
+  static final String STOCK_SHUFFLE =
+      MRConfig.SHUFFLE_CONSUMER_PLUGIN + "=org.apache.hadoop.mapreduce.task.reduce.Shuffle";
 
   private static final Path JAR = Paths.get("target/ringmerge-hadoop.jar").toAbsolutePath();
   /**
@@ -120,6 +128,25 @@ public final class LoopbackCluster implements AutoCloseable {
     }
     Configuration conf = new Configuration(cluster.getConfig());
     return new GenericOptionsParser(conf, args.toArray(new String[0])).getConfiguration();
+  }
+
+  /** The lines of every task's log so far that have this text. */
+  static List<String> logLines(String text) throws IOException {
+    List<String> lines = new ArrayList<>();
+    addLogLines(DIR.toFile(), text, lines);
+    return lines;
+  }
+
+  /** Unlike Files.walk, this passes over what a NodeManager deletes meanwhile. */
+  private static void addLogLines(File dir, String text, List<String> lines) throws IOException {
+    File[] files = dir.getName().equals("usercache") ? null : dir.listFiles();
+    for (File file : files == null ? new File[0] : files) {
+      if (file.getName().startsWith("syslog")) {
+        Files.readAllLines(file.toPath(), StandardCharsets.ISO_8859_1).stream()
+            .filter(line -> line.contains(text)).forEach(lines::add);
+      }
+      addLogLines(file, text, lines);
+    }
   }
 
   @Override

@@ -45,14 +45,16 @@ class ReleaseTest {
 
   @Test
   void wordCountRunsNatively() throws Exception {
-    run(jobs.wordCount(cluster.plugin()))
-        .assertTasks(REDUCES, 0).assertSame(run(jobs.wordCount(cluster.stock())));
+    String encrypted = "mapreduce.job.encrypted-intermediate-data=true";
+    Jobs.Result ours = run(jobs.wordCount(cluster.plugin(LoopbackCluster.COLLECTOR, encrypted)));
+    ours.assertTasks(REDUCES, 0).assertSame(run(jobs.wordCount(cluster.stock(encrypted))));
+    assertEquals(Jobs.MAPS, ours.ours("NATIVE_MAPS"));
   }
 
   /** The long key comes after more records than a batch holds, so its reduce has to resume. */
   @Test
   void jobAtTheLimitsFinishesInOneAttempt() throws Exception {
-    run(jobs.atTheLimits(cluster.plugin()))
+    run(jobs.atTheLimits(cluster.plugin(LoopbackCluster.COLLECTOR)))
         .assertTasks(1, 1).assertSame(run(jobs.atTheLimits(cluster.stock())));
   }
 }

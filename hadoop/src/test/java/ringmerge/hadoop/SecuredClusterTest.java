@@ -1,15 +1,14 @@
 package ringmerge.hadoop;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
-import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 import static ringmerge.hadoop.Jobs.run;
+import static ringmerge.hadoop.LoopbackCluster.COLLECTOR;
+import static ringmerge.hadoop.LoopbackCluster.logLines;
 
 import java.io.IOException;
-import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
-import java.util.stream.Stream;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.io.IntWritable;
 import org.apache.hadoop.io.Text;
@@ -40,7 +39,7 @@ class SecuredClusterTest {
     try (LoopbackCluster cluster = new LoopbackCluster(site)) {
       Jobs jobs = new Jobs(dir);
       String encrypted = "mapreduce.job.encrypted-intermediate-data=true";
-      Result ours = run(job(jobs, cluster.plugin(encrypted))).assertTasks(1, 0);
+      Result ours = run(job(jobs, cluster.plugin(encrypted, COLLECTOR))).assertTasks(1, 0);
       ours.assertSame(run(job(jobs, cluster.stock(encrypted))));
       assertTrue(ours.ours("SCRATCH_BYTES_WRITTEN") > 10 << 20);
       assertTrue(ours.count(Search.BYTES) >= ours.ours("SCRATCH_BYTES_WRITTEN"));
@@ -49,22 +48,12 @@ class SecuredClusterTest {
       Result plain = run(job(jobs, cluster.plugin())).assertTasks(1, 0);
       assertTrue(plain.count(Search.FILES_WITH_PLAIN_TEXT) > 0);
 
-      List<String> summaries =
-          logLines().filter(line -> line.contains("ringmerge summary")).toList();
+      assertEquals(Jobs.MAPS, ours.ours("NATIVE_MAPS"));
+      List<String> summaries = logLines("ringmerge summary: fetched");
       assertEquals(2, summaries.size());
       assertTrue(summaries.get(0).contains("slowest host localhost:"), summaries.get(0));
-      assertFalse(logLines().anyMatch(line -> line.contains(SECRET)));
+      assertEquals(List.of(), logLines(SECRET));
     }
-  }
-
-  private static Stream<String> logLines() throws IOException {
-    StringBuilder text = new StringBuilder();
-    try (Stream<Path> files = Files.walk(LoopbackCluster.DIR)) {
-      for (Path log : files.filter(file -> file.toString().contains("syslog")).toList()) {
-        text.append(Files.readString(log));
-      }
-    }
-    return text.toString().lines();
   }
 
   private static Job job(Jobs jobs, Configuration conf) throws IOException {

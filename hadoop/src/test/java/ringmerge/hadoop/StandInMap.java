@@ -54,7 +54,7 @@ final class StandInMap {
     return context.getReporter().getCounter(name).getValue();
   }
 
-  /** Each record as its partition, key and value. Fails unless the output is sorted and complete. */
+  /** Each record as its partition, key and value. Fails unless the output is in order. */
   List<String> records() throws IOException {
     assertEquals(1, task.getSortPhase().get());
     SpillRecord index = new SpillRecord(task.getMapOutputFile().getOutputIndexFile(), conf);

@@ -58,7 +58,8 @@ final class TimedJob {
       return;
     }
     SplittableRandom random = new SplittableRandom(1);
-    try (BufferedWriter text = Files.newBufferedWriter(Files.createDirectory(dir).resolve("text"))) {
+    Files.createDirectory(dir);
+    try (BufferedWriter text = Files.newBufferedWriter(dir.resolve("text"))) {
       for (long words = 1; bytes > 0; words++) {
         String word = Workload.word(Workload.zipf(random, 20));
         text.append(word).append(words % 12 == 0 ? '\n' : ' ');

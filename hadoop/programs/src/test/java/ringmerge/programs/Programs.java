@@ -11,6 +11,7 @@ import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
+import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
@@ -57,12 +58,12 @@ final class Programs {
     }
   }
 
-  /** Runs the program without and with the plugin, which must use this order in every reduce. */
+  /** Runs the program without the plugin and with both halves, which must use this order. */
   void assertNative(String order, Program program) throws Exception {
     Map<String, String> settings = settings();
     List<String> expected;
     int reduces;
-    try (ReduceLog stock = new ReduceLog()) {
+    try (TaskLog stock = new TaskLog()) {
       expected = program.run(settings, dir.resolve("stock"));
       reduces = stock.counters.size();
       assertFalse(expected.isEmpty(), "no output");
@@ -70,12 +71,16 @@ final class Programs {
       assertEquals(0, stock.sum("NATIVE_TASKS") + stock.sum("DELEGATED_TASKS"));
     }
     settings.put(MRConfig.SHUFFLE_CONSUMER_PLUGIN, "ringmerge.hadoop.RingmergeShuffle");
-    try (ReduceLog plugin = new ReduceLog()) {
+    settings.put(
+        MRJobConfig.MAP_OUTPUT_COLLECTOR_CLASS_ATTR, "ringmerge.hadoop.RingmergeCollector");
+    try (TaskLog plugin = new TaskLog()) {
       assertIterableEquals(expected, program.run(settings, dir.resolve("plugin")), "output");
       assertEquals(reduces, plugin.counters.size(), "reduces");
       assertEquals(0, plugin.sum("DELEGATED_TASKS"), "delegated tasks " + plugin.delegations);
       assertEquals(reduces, plugin.sum("NATIVE_TASKS"), "native tasks");
       assertEquals(nCopies(reduces, order), plugin.orders, "orders");
+      assertEquals(Collections.emptyList(), plugin.delegations);
+      assertEquals(Collections.singleton(order), plugin.mapOrders, "the maps' orders");
     }
   }
 

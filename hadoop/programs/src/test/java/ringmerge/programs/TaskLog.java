@@ -1,7 +1,9 @@
 package ringmerge.programs;
 
 import java.util.List;
+import java.util.Set;
 import java.util.concurrent.CopyOnWriteArrayList;
+import java.util.concurrent.CopyOnWriteArraySet;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 import org.apache.log4j.AppenderSkeleton;
@@ -9,22 +11,23 @@ import org.apache.log4j.Logger;
 import org.apache.log4j.spi.LoggingEvent;
 
 /**
- * Collects what reduce tasks log until it is closed. Hive and Pig start jobs of their own accord,
+ * Collects what tasks log until it is closed. Hive and Pig start jobs of their own accord,
  * and the log is the one place that has the counters of them all.
  */
-final class ReduceLog extends AppenderSkeleton implements AutoCloseable {
+final class TaskLog extends AppenderSkeleton implements AutoCloseable {
   private static final Pattern REDUCE = Pattern.compile("Final Counters for attempt_\\w+_r_");
   private static final Pattern ORDER =
-      Pattern.compile("ringmerge runs this shuffle: .*?, order ([^, ]+)");
+      Pattern.compile("ringmerge (runs|sorts) this .*?, order ([^, ]+)");
 
   /** The final counters of each reduce, as Hadoop prints them. */
   final List<String> counters = new CopyOnWriteArrayList<>();
   /** The order of each reduce that started natively. */
   final List<String> orders = new CopyOnWriteArrayList<>();
-  /** The plugin's lines about reduces that it delegated. */
+  final Set<String> mapOrders = new CopyOnWriteArraySet<>();
+  /** The plugin's lines about tasks that it delegated. */
   final List<String> delegations = new CopyOnWriteArrayList<>();
 
-  ReduceLog() {
+  TaskLog() {
     Logger.getRootLogger().addAppender(this);
   }
 
@@ -40,7 +43,7 @@ final class ReduceLog extends AppenderSkeleton implements AutoCloseable {
     String message = String.valueOf(event.getMessage());
     Matcher order = ORDER.matcher(message);
     if (order.lookingAt()) {
-      orders.add(order.group(1));
+      (order.group(1).equals("runs") ? orders : mapOrders).add(order.group(2));
     } else if (REDUCE.matcher(message).lookingAt()) {
       counters.add(message);
     } else if (message.startsWith("ringmerge delegates")) {
