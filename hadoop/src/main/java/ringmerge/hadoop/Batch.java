@@ -1,7 +1,9 @@
 package ringmerge.hadoop;
 
-import java.util.Arrays;
+import java.io.DataOutput;
+import java.io.IOException;
 import org.apache.hadoop.io.IntWritable;
+import org.apache.hadoop.io.WritableUtils;
 import org.apache.hadoop.util.MergeSort;
 
 /**
@@ -12,6 +14,8 @@ final class Batch {
   static final int PARTITION_BYTES = Integer.BYTES;
   /** What comes before a record's own key. */
   static final int HEAD_BYTES = Records.HEADER_BYTES + PARTITION_BYTES;
+  /** A batch is handed on once it has this much. */
+  static final int FULL_BYTES = 1 << 20;
   /** The engine takes a record of this size in any budget. */
   static final int RECORD_BYTES_MAX = 1 << 20;
 
@@ -25,8 +29,27 @@ final class Batch {
     bytes = new byte[capacity];
   }
 
+  /** The record that fills it usually fits too. */
+  Batch() {
+    this(FULL_BYTES + FULL_BYTES / 16);
+  }
+
   static int partitionAt(byte[] bytes, int key) {
     return Integer.reverseBytes(Records.intAt(bytes, key));
+  }
+
+  int partitionOf(int record) {
+    return partitionAt(bytes, record + Records.HEADER_BYTES);
+  }
+
+  /** Writes a record as an IFile has it, and returns where the next one starts. */
+  int writeRecord(int record, DataOutput out) throws IOException {
+    int keyBytes = Records.keyBytes(bytes, record) - PARTITION_BYTES;
+    int valueBytes = Records.valueBytes(bytes, record);
+    WritableUtils.writeVInt(out, keyBytes);
+    WritableUtils.writeVInt(out, valueBytes);
+    out.write(bytes, record + HEAD_BYTES, keyBytes + valueBytes);
+    return record + HEAD_BYTES + keyBytes + valueBytes;
   }
 
   void clear() {
@@ -49,7 +72,7 @@ final class Batch {
 
     sorted.clear();
     if (sorted.bytes.length < length) {
-      sorted.bytes = Arrays.copyOf(sorted.bytes, bytes.length);
+      sorted.bytes = new byte[bytes.length];
     }
     for (int start : inOrder) {
       int size = (int) Records.size(bytes, start, length);

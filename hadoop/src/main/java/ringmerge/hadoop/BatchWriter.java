@@ -14,25 +14,19 @@ final class BatchWriter<K, V> {
     Batch exchange(Batch full) throws IOException;
   }
 
-  /** The larger the batches that Java sorts, the fewer the engine has to merge. */
-  private static final int SORTED_BATCH_BYTES = 1 << 20;
-
   private final Class<K> keyClass;
   private final Class<V> valueClass;
   private final Serializer<K> keys;
   private final Serializer<V> values;
   private final int keyBytesMax;
-  private final int batchBytes;
   private final Sink sink;
   private final Output output = new Output();
-  private Batch batch;
+  private Batch batch = new Batch();
 
   @SuppressWarnings("unchecked")
   BatchWriter(SortSettings settings, Sink sink) throws IOException {
     this.sink = sink;
     keyBytesMax = settings.keyBytesMax;
-    batchBytes = settings.comparator == null ? BatchIterator.BATCH_BYTES : SORTED_BATCH_BYTES;
-    batch = newBatch();
     JobConf conf = settings.context.getJobConf();
     keyClass = (Class<K>) conf.getMapOutputKeyClass();
     valueClass = (Class<V>) conf.getMapOutputValueClass();
@@ -43,8 +37,9 @@ final class BatchWriter<K, V> {
     values.open(output);
   }
 
-  Batch newBatch() {
-    return new Batch(batchBytes + batchBytes / 16);
+  /** The records that the sink has not been given. */
+  Batch openBatch() {
+    return batch;
   }
 
   /** Returns the bytes of the key and the value. If it throws, the record has not been added. */
@@ -68,14 +63,17 @@ final class BatchWriter<K, V> {
       batch.length = output.end;
       batch.records++;
     }
-    if (batch.length >= batchBytes || batch.endsWithLargeRecord) {
+    if (batch.length >= Batch.FULL_BYTES || batch.endsWithLargeRecord) {
       flush();
     }
     return size;
   }
 
   void flush() throws IOException {
-    batch = sink.exchange(batch);
+    Batch full = batch;
+    // If the sink fails, it may still be reading the batch.
+    batch = new Batch(Batch.HEAD_BYTES);
+    batch = sink.exchange(full);
   }
 
   private static void checkClass(String role, Object found, Class<?> expected) throws IOException {

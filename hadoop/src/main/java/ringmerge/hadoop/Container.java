@@ -27,8 +27,11 @@ final class Container {
    */
   static long memoryMb(JobConf conf, TaskKind kind, Configuration node) {
     int usual = YarnConfiguration.DEFAULT_RM_SCHEDULER_MINIMUM_ALLOCATION_MB;
-    int minimum = Math.min(conf.getInt(MINIMUM_MB, usual), node.getInt(MINIMUM_MB, usual));
-    return Math.max(requestedMb(conf, kind), minimum);
+    long requested = requestedMb(conf, kind);
+    int minimum = conf.getInt(MINIMUM_MB, usual);
+    // The node's settings take a while to parse, which happens at their first use.
+    return requested >= minimum
+        ? requested : Math.max(requested, Math.min(minimum, node.getInt(MINIMUM_MB, usual)));
   }
 
   static long cores(JobConf conf, TaskKind kind) {

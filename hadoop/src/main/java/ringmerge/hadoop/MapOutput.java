@@ -72,19 +72,14 @@ final class MapOutput {
     return spilledSegments;
   }
 
-  /** Spills one record of a {@link Batch}, as a segment of its own. */
-  synchronized void spillRecord(byte[] bytes, int record) throws IOException {
+  /** Spills the large record at a batch's end, as a segment of its own. */
+  synchronized void spillLargeRecord(Batch batch) throws IOException {
     if (largeRecords == null) {
       largeRecordsFile = newSpillFile();
       largeRecords = new SegmentWriter(settings, disk.create(largeRecordsFile));
     }
-    int keyBytes = Records.keyBytes(bytes, record) - Batch.PARTITION_BYTES;
-    int valueBytes = Records.valueBytes(bytes, record);
-    IndexRecord place = largeRecords.write(out -> {
-      writeLengths(new DataOutputStream(out), keyBytes, valueBytes);
-      out.write(bytes, record + Batch.HEAD_BYTES, keyBytes + valueBytes);
-    });
-    addSegment(Batch.partitionAt(bytes, record + Records.HEADER_BYTES), largeRecordsFile, place);
+    addSegment(batch.partitionOf(batch.length), largeRecordsFile,
+        largeRecords.write(out -> batch.writeRecord(batch.length, new DataOutputStream(out))));
     spilledRecords.increment(1);
   }
 
@@ -170,7 +165,8 @@ final class MapOutput {
         DataInputBuffer value = merged.getValue();
         int keyBytes = key.getLength() - key.getPosition();
         int valueBytes = value.getLength() - value.getPosition();
-        writeLengths(out, keyBytes, valueBytes);
+        WritableUtils.writeVInt(out, keyBytes);
+        WritableUtils.writeVInt(out, valueBytes);
         out.write(key.getData(), key.getPosition(), keyBytes);
         out.write(value.getData(), value.getPosition(), valueBytes);
         spilledRecords.increment(1);
@@ -180,12 +176,6 @@ final class MapOutput {
     } finally {
       merged.close();
     }
-  }
-
-  private static void writeLengths(DataOutputStream out, int keyBytes, int valueBytes)
-      throws IOException {
-    WritableUtils.writeVInt(out, keyBytes);
-    WritableUtils.writeVInt(out, valueBytes);
   }
 
   synchronized void deleteSpills() throws IOException {

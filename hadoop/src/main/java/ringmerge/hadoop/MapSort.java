@@ -1,7 +1,7 @@
 package ringmerge.hadoop;
 
+import java.io.Closeable;
 import java.io.IOException;
-import java.util.Locale;
 import org.apache.hadoop.io.DataInputBuffer;
 import org.apache.hadoop.mapred.Counters.Counter;
 import org.apache.hadoop.mapred.MapOutputCollector.Context;
@@ -22,13 +22,13 @@ import org.slf4j.LoggerFactory;
  * <p>The combiner runs where the stock collector runs it: on each buffer's worth of records, and at
  * the end if those were many. What it emits is sorted again, which costs the engine little.
  */
-final class MapSort<K, V> {
+final class MapSort<K, V> implements Closeable {
   private static final Logger LOG = LoggerFactory.getLogger(MapSort.class);
   /** What the stock collector's buffer holds for a record, besides its key and its value. */
   private static final int STOCK_RECORD_BYTES = 16;
   private static final long DISK_CHECK_BYTES = 16 << 20;
 
-  /** One of the engine's two sorts, and what it has been given since it was last read. */
+  /** One of the two sorts, and what it has been given since it was last read. */
   private final class Slot {
     final int number;
     long records;
@@ -40,19 +40,23 @@ final class MapSort<K, V> {
 
     void add(Batch batch) throws IOException {
       if (batch.records > 0) {
-        engine.add(number, batch);
+        sorts.add(number, batch);
       }
       records += batch.records;
       bytes += batch.length - (long) Batch.HEAD_BYTES * batch.records;
       if (batch.endsWithLargeRecord) {
-        output.spillRecord(batch.bytes, batch.length);
+        output.spillLargeRecord(batch);
       }
       context.getReporter().progress();
     }
 
+    long stockBytes() {
+      return bytes + STOCK_RECORD_BYTES * records;
+    }
+
     SortedRecords read() {
       records = bytes = 0;
-      return new SortedRecords(engine, number, buffer, context.getReporter());
+      return new SortedRecords(sorts, number, buffer, context.getReporter());
     }
   }
 
@@ -61,7 +65,10 @@ final class MapSort<K, V> {
   private final MapOutput output;
   /** Null unless the job has one. */
   private final CombinerRunner<K, V> combiner;
+  /** Null if the sorts are in the heap. */
   private final SortEngine engine;
+  private final Sorts sorts;
+  private final long spillBytes;
   private final Slot fresh = new Slot(0);
   private final Slot kept = new Slot(1);
   private final byte[] buffer = new byte[SortedRecords.BUFFER_BYTES];
@@ -70,31 +77,48 @@ final class MapSort<K, V> {
   private int combines;
   private long diskCheckedAtBytes;
 
-  MapSort(SortSettings settings) throws IOException, ClassNotFoundException {
+  MapSort(SortSettings settings, boolean startsEngine) throws IOException, ClassNotFoundException {
     this.settings = settings;
     context = settings.context;
-    isOrderConfirmed = settings.order.basis != KeyOrder.Basis.KNOWN;
     output = new MapOutput(settings);
     combiner = CombinerRunner.create(context.getJobConf(), context.getMapTask().getTaskID(),
         counter(TaskCounter.COMBINE_INPUT_RECORDS), context.getReporter(), null);
-    engine = new SortEngine(settings);
+    engine = startsEngine ? startEngine() : null;
+    sorts = engine != null ? engine : new HeapSorts(settings.newJobComparator());
+    // In the heap, two sorts and a sorted copy share the room of the stock collector's buffer.
+    spillBytes = engine != null ? settings.spillBytes : settings.spillBytes / 3;
+    isOrderConfirmed = engine == null || settings.order.basis != KeyOrder.Basis.KNOWN;
+  }
+
+  private SortEngine startEngine() {
+    try {
+      return new SortEngine(settings);
+    } catch (IOException | DelegateException e) {
+      LOG.warn("ringmerge sorts this map's output in Java: {}", e.getMessage());
+      return null;
+    }
   }
 
   void add(Batch batch) throws IOException, InterruptedException, ClassNotFoundException {
-    if (!isOrderConfirmed && batch.records > 1) {
+    if (!isOrderConfirmed) {
       confirmOrder(batch);
     }
     (combiner == null ? kept : fresh).add(batch);
-    if (fresh.bytes + STOCK_RECORD_BYTES * fresh.records >= settings.spillBytes) {
+    if (fresh.stockBytes() >= spillBytes) {
       combineFresh();
     }
-    // The engine's scratch is not compressed, so it could fill a disk on which the job fits.
-    if (kept.bytes >= diskCheckedAtBytes + DISK_CHECK_BYTES) {
-      if (kept.bytes > settings.freeDiskBytes() / 4) {
-        spillKept();
-      }
-      diskCheckedAtBytes = kept.bytes;
+    if (engine == null ? kept.stockBytes() >= spillBytes : isDiskShort()) {
+      spillKept();
     }
+  }
+
+  /** The engine's scratch is not compressed, so it could fill a disk on which the job fits. */
+  private boolean isDiskShort() {
+    if (Math.abs(kept.bytes - diskCheckedAtBytes) < DISK_CHECK_BYTES) {
+      return false;
+    }
+    diskCheckedAtBytes = kept.bytes;
+    return kept.bytes > settings.freeDiskBytes() / 4;
   }
 
   /** Sorts the first batch on trial, in case a known key sorts in another way in this release. */
@@ -112,7 +136,7 @@ final class MapSort<K, V> {
       }
     } catch (IOException e) {
       LOG.warn("ringmerge sorts with the job's comparator: {}", e.getMessage());
-      settings.useJobComparator();
+      settings.comparator = settings.newJobComparator();
       engine.restart();
     }
   }
@@ -157,7 +181,7 @@ final class MapSort<K, V> {
 
   /** Writes out what the engine holds, and goes on in the least memory. */
   void shrink(String why) throws IOException, InterruptedException, ClassNotFoundException {
-    if (!isFinished && settings.memoryBytes > MemoryBudget.SMALLEST) {
+    if (engine != null && !isFinished && settings.memoryBytes > MemoryBudget.SMALLEST) {
       LOG.warn("ringmerge goes on in 16 MiB: {}", why);
       combineFresh();
       spillKept();
@@ -179,19 +203,26 @@ final class MapSort<K, V> {
     // Two lengths of a byte are the least that the file has for a record.
     long leastBytes = last.bytes + 2 * last.records;
     output.write(last.read(), leastBytes);
-    engine.close();
-    counter(TaskCounter.SPILLED_RECORDS).increment(engine.spilledRecords);
-    LOG.info(String.format(Locale.ROOT, "ringmerge summary: wrote the output in %.1f s after the"
-        + " mapper; spilled %s to scratch; peak memory %s; ran the combiner on %d buffers;"
-        + " merged %d segments in Java%s", (Time.monotonicNow() - startedMs) / 1e3,
-        Timeline.size(engine.scratchBytesWritten), Timeline.size(engine.peakMemoryBytes), combines,
-        output.spilledSegments(), engine.fallbacks.isEmpty() ? "" : "; " + engine.fallbacks));
+    close();
+    String summary = "sorted in Java";
+    if (engine != null) {
+      counter(TaskCounter.SPILLED_RECORDS).increment(engine.spilledRecords);
+      summary = "spilled " + Timeline.size(engine.scratchBytesWritten) + " to scratch; peak memory "
+          + Timeline.size(engine.peakMemoryBytes)
+          + (engine.fallbacks.isEmpty() ? "" : "; " + engine.fallbacks);
+    }
+    LOG.info("ringmerge summary: wrote the output {} ms after the mapper; ran the combiner on {}"
+        + " buffers; merged {} segments in Java; {}", Time.monotonicNow() - startedMs, combines,
+        output.spilledSegments(), summary);
   }
 
   /** Frees the engine and deletes the spills. Any thread may call this. */
-  void close() throws IOException {
+  @Override
+  public void close() throws IOException {
     try {
-      engine.close();
+      if (engine != null) {
+        engine.close();
+      }
     } finally {
       output.deleteSpills();
     }

@@ -115,7 +115,9 @@ final class MemoryBudget {
   }
 
   private void checkSpare(String measure, long used, long limit) throws DelegateException {
-    if (used > limit - HEADROOM) {
+    // A reduce drops what its engine holds, but a map has to write that out first.
+    long headroom = kind == TaskKind.MAP ? Math.max(HEADROOM, bytes / 2) : HEADROOM;
+    if (used > limit - headroom) {
       throw new DelegateException("the task has " + used / MIB + " MiB of " + measure + " memory"
           + " and its container allows " + limit / MIB + "; set " + kind.memory + " to leave room"
           + " for what the job uses outside the heap");

@@ -5,24 +5,30 @@ import org.apache.hadoop.mapred.Counters.Counter;
 import org.apache.hadoop.mapred.MapOutputCollector;
 import org.apache.hadoop.mapred.Reporter;
 import org.apache.hadoop.mapreduce.TaskCounter;
+import org.apache.hadoop.security.UserGroupInformation;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** The mapper's side of a map's sort. It only serializes; {@link SortThread} does the rest. */
+/**
+ * The mapper's side of a map's sort. It only serializes, and from its first full batch on a
+ * {@link SortThread} does the rest.
+ */
 final class NativeCollector<K, V> implements MapOutputCollector<K, V> {
   private static final Logger LOG = LoggerFactory.getLogger(NativeCollector.class);
 
-  SortThread sort;
+  /** Null until it is needed. */
+  volatile SortThread sort;
 
   private final SortSettings settings;
+  private final Thread task = Thread.currentThread();
+  private final UserGroupInformation user = UserGroupInformation.getCurrentUser();
   private final Reporter reporter;
   private final Counter records;
   private final Counter bytes;
   private BatchWriter<K, V> writer;
   private boolean isFlushed;
 
-  NativeCollector(SortSettings settings) throws DelegateException {
-    NativeLibrary.load();
+  NativeCollector(SortSettings settings) throws IOException {
     this.settings = settings;
     reporter = settings.context.getReporter();
     records = reporter.getCounter(TaskCounter.MAP_OUTPUT_RECORDS);
@@ -30,15 +36,21 @@ final class NativeCollector<K, V> implements MapOutputCollector<K, V> {
   }
 
   @Override
-  public void init(Context context) throws IOException, ClassNotFoundException {
-    writer = new BatchWriter<>(settings, full -> {
-      Batch empty = sort.add(full);
-      return empty != null ? empty : writer.newBatch();
-    });
-    sort = new SortThread(settings);
-    TaskWatch.start(sort, settings.budget, TaskKind.MAP);
+  public void init(Context context) throws IOException {
+    writer = new BatchWriter<>(settings, this::handOn);
     TaskCounters.countNativeMap(context.getJobConf(), reporter);
     LOG.info("ringmerge sorts this map's output: {}", settings);
+  }
+
+  private Batch handOn(Batch full) throws IOException {
+    try {
+      if (sort == null) {
+        sort = new SortThread(settings, task, user);
+      }
+      return sort.add(full);
+    } catch (ClassNotFoundException e) {
+      throw new IOException("the job's combiner cannot be loaded", e);
+    }
   }
 
   @Override
@@ -53,11 +65,19 @@ final class NativeCollector<K, V> implements MapOutputCollector<K, V> {
 
   /** Hadoop calls this again if it has failed, and then does not call {@link #close}. */
   @Override
-  public synchronized void flush() throws IOException {
+  public synchronized void flush()
+      throws IOException, InterruptedException, ClassNotFoundException {
     if (isFlushed) {
       return;
     }
     isFlushed = true;
+    if (sort == null && writer.openBatch().length < settings.smallBytes) {
+      try (MapSort<K, V> small = new MapSort<>(settings, false)) {
+        small.add(writer.openBatch());
+        small.finish();
+      }
+      return;
+    }
     try {
       writer.flush();
       sort.finish();
@@ -68,6 +88,8 @@ final class NativeCollector<K, V> implements MapOutputCollector<K, V> {
 
   @Override
   public void close() throws IOException {
-    sort.stop("the collector has been closed");
+    if (sort != null) {
+      sort.stop("the collector has been closed");
+    }
   }
 }

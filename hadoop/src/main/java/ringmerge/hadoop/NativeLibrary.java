@@ -2,6 +2,7 @@ package ringmerge.hadoop;
 
 import java.io.IOException;
 import java.io.InputStream;
+import java.net.URL;
 import java.nio.file.Files;
 import java.nio.file.Path;
 
@@ -13,15 +14,21 @@ final class NativeLibrary {
 
   private NativeLibrary() {}
 
+  /** Fails at once where loading is sure to. */
+  static URL find() throws DelegateException {
+    String platform = System.getProperty("os.name") + "-" + System.getProperty("os.arch");
+    URL library = NativeLibrary.class.getResource(platform + "/" + FILE);
+    if (library == null) {
+      throw new DelegateException("the jar has no native library for " + platform);
+    }
+    return library;
+  }
+
   static synchronized void load() throws DelegateException {
     if (loaded) {
       return;
     }
-    String platform = System.getProperty("os.name") + "-" + System.getProperty("os.arch");
-    try (InputStream library = NativeLibrary.class.getResourceAsStream(platform + "/" + FILE)) {
-      if (library == null) {
-        throw new DelegateException("the jar has no native library for " + platform);
-      }
+    try (InputStream library = find().openStream()) {
       // Only this user can enter the directory, so nobody else can swap the file.
       Path file = Files.createTempDirectory("ringmerge").resolve(FILE).toAbsolutePath();
       try {

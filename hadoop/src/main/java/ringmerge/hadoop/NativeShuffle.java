@@ -54,7 +54,7 @@ final class NativeShuffle {
   RawKeyValueIterator run() throws IOException, InterruptedException, DelegateException {
     boolean running = false;
     try {
-      TaskWatch.start(engine, settings.budget, TaskKind.REDUCE);
+      TaskWatch.start(engine, settings.budget, TaskKind.REDUCE, Thread.currentThread());
       boolean ready = copy();
       timeline.handleAllFetched(Time.monotonicNow());
       enterSortPhase();

@@ -3,13 +3,12 @@ package ringmerge.hadoop;
 import java.io.IOException;
 
 /**
- * A map's sorts in the native engine, with their threads and memory. hadoop/jni/src/sorts.rs has
- * the contract.
+ * A map's sorts in the native engine, with their threads and memory.
  *
  * <p>The handle is a pointer. It is used only under this object's lock and never after it has been
  * freed, which is what the JNI library relies on.
  */
-final class SortEngine {
+final class SortEngine implements Sorts {
   long spilledRecords;
   long scratchBytesWritten;
   long peakMemoryBytes;
@@ -20,12 +19,14 @@ final class SortEngine {
   private final Batch sorted = new Batch(0);
   private long handle;
 
-  SortEngine(SortSettings settings) throws IOException {
+  SortEngine(SortSettings settings) throws IOException, DelegateException {
+    NativeLibrary.load();
     this.settings = settings;
     handle = open(settings);
   }
 
-  synchronized void add(int slot, Batch batch) throws IOException {
+  @Override
+  public synchronized void add(int slot, Batch batch) throws IOException {
     if (settings.comparator == null) {
       push(handle(), slot, batch.bytes, batch.length);
     } else {
@@ -34,11 +35,8 @@ final class SortEngine {
     }
   }
 
-  /**
-   * Returns a batch's partition in the high half and its length in the low one, 0 if none came
-   * within a moment, or -1 at the sort's end.
-   */
-  synchronized long read(int slot, byte[] into) throws IOException {
+  @Override
+  public synchronized long read(int slot, byte[] into) throws IOException {
     return batch(handle(), slot, into);
   }
 

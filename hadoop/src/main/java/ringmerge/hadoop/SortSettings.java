@@ -14,6 +14,8 @@ import org.apache.hadoop.util.ReflectionUtils;
 
 /** The settings of a map's sort. */
 class SortSettings extends TaskSettings {
+  static final String SMALL = "ringmerge.map.small";
+
   /** The engine's own limit, less the partition. */
   private static final int KEY_BYTES_MAX = (64 << 10) - Batch.PARTITION_BYTES;
   /** A sort key that is made of key fields can be many times as long as its key. */
@@ -28,6 +30,8 @@ class SortSettings extends TaskSettings {
   /** Null unless the map's output is compressed. */
   final CompressionCodec codec;
   final int keyBytesMax;
+  /** A map with less output than this is sorted in Java. */
+  final long smallBytes;
   /** How full its buffer is when the stock collector spills, and so runs the combiner. */
   final long spillBytes;
   final int spillsForFinalCombine;
@@ -37,6 +41,7 @@ class SortSettings extends TaskSettings {
         context.getJobConf().get(MRConfig.FRAMEWORK_NAME, MRConfig.LOCAL_FRAMEWORK_NAME)
             .equals(MRConfig.LOCAL_FRAMEWORK_NAME));
     this.context = context;
+    NativeLibrary.find();
     JobConf conf = context.getJobConf();
     String sorter = conf.getTrimmed("map.sort.class", QuickSort.class.getName());
     if (!sorter.equals(QuickSort.class.getName())) {
@@ -45,6 +50,8 @@ class SortSettings extends TaskSettings {
     spillBytes = (long) (MemoryBudget.sortBufferBytes(conf)
         * (double) conf.getFloat(MRJobConfig.MAP_SORT_SPILL_PERCENT, 0.8f));
     spillsForFinalCombine = Math.max(2, conf.getInt(MRJobConfig.MAP_COMBINE_MIN_SPILLS, 3));
+    smallBytes =
+        Setting.number(conf, SMALL, Batch.FULL_BYTES, 0, Batch.FULL_BYTES, "a size from 0 to 1m");
     partitions = conf.getNumReduceTasks();
     isEncrypted = CryptoUtils.isEncryptedSpillEnabled(conf);
     hasCombiner =
@@ -56,12 +63,12 @@ class SortSettings extends TaskSettings {
     keyBytesMax = order.name.equals("key-fields") ? FIELDS_KEY_BYTES_MAX : KEY_BYTES_MAX;
     // A map cannot be done again within its attempt, so it does not rely on the user's word.
     if (order.basis == KeyOrder.Basis.JAVA || order.basis == KeyOrder.Basis.DECLARED) {
-      useJobComparator();
+      comparator = newJobComparator();
     }
   }
 
-  final void useJobComparator() {
-    comparator = new JobComparator(
+  final JobComparator newJobComparator() {
+    return new JobComparator(
         new PartitionOrder(context.getJobConf().getOutputKeyComparator()), context.getReporter());
   }
 

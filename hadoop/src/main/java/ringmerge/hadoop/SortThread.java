@@ -29,24 +29,27 @@ final class SortThread implements TaskWatch.Watched {
   private final long waitingBytesMax;
   private Throwable failure;
 
-  SortThread(SortSettings settings) throws IOException, ClassNotFoundException {
+  /** The thread inherits from the task, and not from the thread that happens to emit a record. */
+  SortThread(SortSettings settings, Thread task, UserGroupInformation user)
+      throws IOException, ClassNotFoundException {
     this.settings = settings;
     // The mapper goes on while a combiner runs, in heap that the stock collector would have used.
-    waitingBytesMax = Math.max(settings.hasCombiner ? settings.spillBytes / 4 : 0, 2 << 20);
+    waitingBytesMax = Math.max(settings.hasCombiner ? settings.spillBytes / 4 : 0, 4 << 20);
     // From Java 23 on, a thread does not inherit the user, who has the key for encrypted spills.
-    UserGroupInformation user = UserGroupInformation.getCurrentUser();
     thread = Executors.newSingleThreadExecutor(work -> {
       Thread sorter = new Thread(() -> user.doAs((PrivilegedAction<Void>) () -> {
         work.run();
         return null;
       }), "ringmerge sort");
+      sorter.setContextClassLoader(task.getContextClassLoader());
       sorter.setDaemon(true);
       return sorter;
     });
-    sort = new MapSort<>(settings);
+    sort = new MapSort<>(settings, true);
+    TaskWatch.start(this, settings.budget, TaskKind.MAP, task);
   }
 
-  /** Returns an empty batch, or null if the caller is to make one. Waits if the sort is behind. */
+  /** Returns an empty batch. Waits if the sort is behind. */
   Batch add(Batch full) throws IOException {
     final boolean isLarge = full.endsWithLargeRecord;
     final long capacity = full.bytes.length;
@@ -60,10 +63,10 @@ final class SortThread implements TaskWatch.Watched {
       while (!batches.isEmpty()) {
         await(batches.remove());
       }
-      return null;
+      return new Batch();
     }
     boolean isBehind = batches.size() * capacity > waitingBytesMax;
-    return isBehind || batches.element().isDone() ? await(batches.remove()) : null;
+    return isBehind || batches.element().isDone() ? await(batches.remove()) : new Batch();
   }
 
   /** Returns once the map's output has been written. */

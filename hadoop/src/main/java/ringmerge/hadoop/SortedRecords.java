@@ -9,14 +9,14 @@ import org.apache.hadoop.mapred.RawKeyValueIterator;
 import org.apache.hadoop.util.Progress;
 import org.apache.hadoop.util.Progressable;
 
-/** Reads one of the engine's sorts. As an iterator, it gives the current partition's records. */
+/** Reads one of a map's sorts. As an iterator, it gives the current partition's records. */
 final class SortedRecords implements RawKeyValueIterator {
   /** A batch, and the record that has filled it. */
   static final int BUFFER_BYTES = BatchIterator.BATCH_BYTES + Batch.RECORD_BYTES_MAX + 64;
 
   private static final int END = Integer.MAX_VALUE;
 
-  private final SortEngine engine;
+  private final Sorts sorts;
   private final int slot;
   private final Progressable task;
   private final byte[] bytes;
@@ -28,8 +28,8 @@ final class SortedRecords implements RawKeyValueIterator {
   private int batchPartition = -1;
   private int partition = -1;
 
-  SortedRecords(SortEngine engine, int slot, byte[] buffer, Progressable task) {
-    this.engine = engine;
+  SortedRecords(Sorts sorts, int slot, byte[] buffer, Progressable task) {
+    this.sorts = sorts;
     this.slot = slot;
     this.task = task;
     bytes = buffer;
@@ -81,7 +81,7 @@ final class SortedRecords implements RawKeyValueIterator {
   private void readBatch() throws IOException {
     long batch;
     do {
-      batch = engine.read(slot, bytes);
+      batch = sorts.read(slot, bytes);
       task.progress();
     } while (batch == 0);
     batchPartition = batch < 0 ? END : (int) (batch >> Integer.SIZE);

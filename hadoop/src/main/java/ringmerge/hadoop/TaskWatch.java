@@ -40,14 +40,16 @@ final class TaskWatch {
 
   private TaskWatch() {}
 
-  /** Watches the calling thread until the engine has stopped. */
-  static void start(Watched engine, MemoryBudget budget, TaskKind kind) throws IOException {
-    Watched previous = LATEST.get();
-    LATEST.set(engine);
-    if (previous != null) {
-      previous.stop(TASK_OVER);
+  /** Watches the task's thread until the engine has stopped. */
+  static void start(Watched engine, MemoryBudget budget, TaskKind kind, Thread task)
+      throws IOException {
+    if (task == Thread.currentThread()) {
+      Watched previous = LATEST.get();
+      LATEST.set(engine);
+      if (previous != null) {
+        previous.stop(TASK_OVER);
+      }
     }
-    Thread task = Thread.currentThread();
     boolean calledByTask = mayBeInTask(task, kind);
     Thread watch = new Thread(() -> {
       try {

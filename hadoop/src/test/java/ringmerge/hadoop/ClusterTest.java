@@ -123,7 +123,7 @@ class ClusterTest {
   }
 
   private static int nativeMaps() throws IOException {
-    return LoopbackCluster.logLines("ringmerge summary: wrote the output").size();
+    return LoopbackCluster.logLines("to scratch; peak memory").size();
   }
 
   @Test
@@ -142,7 +142,7 @@ class ClusterTest {
 
   @Test
   void oldApiWithCombiner() throws Exception {
-    Result ours = run(jobs.oldApiTokenCount(cluster.plugin(COLLECTOR)));
+    Result ours = run(jobs.oldApiTokenCount(cluster.plugin(COLLECTOR, "ringmerge.map.small=1m")));
     ours.assertTasks(REDUCES, 0).assertSame(run(jobs.oldApiTokenCount(cluster.stock())));
     assertTrue(ours.count(TaskCounter.COMBINE_INPUT_RECORDS) > 0);
   }
@@ -257,6 +257,7 @@ class ClusterTest {
   @Test
   void lostMapOutputIsReportedAndTheMapRerun() throws Exception {
     Job job = jobs.wordCount(cluster.plugin("mapreduce.job.reduce.slowstart.completedmaps=1",
+        "mapreduce.map.maxattempts=2",
         "mapreduce.reduce.shuffle.retry-delay.max.ms=1000", "test.cluster=" + LoopbackCluster.DIR));
     job.setOutputFormatClass(LosesMapOutput.class);
     Result ours = run(job).assertTasks(REDUCES, 0);

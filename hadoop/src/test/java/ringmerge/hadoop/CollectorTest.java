@@ -3,6 +3,7 @@ package ringmerge.hadoop;
 import static java.nio.charset.StandardCharsets.ISO_8859_1;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
+import static org.junit.jupiter.api.Assertions.assertNull;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
@@ -70,7 +71,7 @@ class CollectorTest {
   @BeforeEach
   void configure() {
     conf.setNumReduceTasks(3);
-    set("ringmerge.map.memory=16m", "mapreduce.task.io.sort.mb=4",
+    set("ringmerge.map.memory=16m", "ringmerge.map.small=0", "mapreduce.task.io.sort.mb=4",
         "fs.file.impl=" + NoForkFileSystem.class.getName(), "fs.file.impl.disable.cache=true");
   }
 
@@ -144,6 +145,33 @@ class CollectorTest {
       assertEquals(stock.counter(name), ours.counter(name), name.toString());
     }
     assertEquals(count > 500_000, ours.counter(TaskCounter.SPILLED_RECORDS) > count);
+  }
+
+  @ParameterizedTest
+  @CsvSource({"0,a=b", "9000,a=b", "9000," + OLD_COMBINER + "ringmerge.hadoop.CollectorTest$Sums"})
+  void smallMapIsSortedWithoutTheEngine(int count, String setting) throws Exception {
+    set(setting, "ringmerge.map.small=1m");
+    records = count;
+    StandInMap map = newMap(0);
+    NativeCollector<Object, Object> collector =
+        new NativeCollector<>(new SortSettings(map.context));
+    assertAsStock(run(map, collector, step));
+    assertNull(collector.sort);
+  }
+
+  @ParameterizedTest
+  @ValueSource(strings = {"a=b", NEW_COMBINER + "org.apache.hadoop.mapreduce.Reducer"})
+  void engineThatDoesNotStartCostsNoRecord(String setting) throws Exception {
+    set(setting);
+    records = 300_000;
+    StandInMap map = newMap(0);
+    SortSettings settings = new SortSettings(map.context);
+    settings.scratchDirs[0] = "/dev/null";
+    assertAsStock(run(map, new NativeCollector<>(settings), record -> {
+      if (record == records - 1) {
+        assertEquals(0, EngineThreads.count());
+      }
+    }));
   }
 
   @Test
@@ -354,8 +382,9 @@ class CollectorTest {
       "0,false,map.sort.class=org.apache.hadoop.util.HeapSort"})
   void delegatesWhatItCannotServe(int attempt, boolean isNative, String setting) throws Exception {
     set(setting);
+    records = 80_000;
     assertAsStock(run(newMap(attempt), new RingmergeCollector<>(), record -> {
-      if (record == 0) {
+      if (record == records - 1) {
         assertEquals(isNative, EngineThreads.count() > 0);
       }
     }));

@@ -16,7 +16,6 @@ import org.apache.hadoop.io.Text;
 import org.apache.hadoop.mapreduce.Job;
 import org.apache.hadoop.mapreduce.MRConfig;
 import org.apache.hadoop.mapreduce.MRJobConfig;
-import org.apache.hadoop.mapreduce.Partitioner;
 import org.apache.hadoop.mapreduce.Reducer;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.Timeout;
@@ -65,15 +64,6 @@ class LocalJobTest {
     assertFalse(job.waitForCompletion(false));
     assertEquals(REDUCES, THREADS_AT_FAILURE.size());
     assertTrue(THREADS_AT_FAILURE.stream().allMatch(count -> count > 0));
-    EngineThreads.awaitNone();
-  }
-
-  /** Hadoop makes the partitioner after the collector, and then never closes that. */
-  @Test
-  void mapThatNeverStartsLeavesNoEngineBehind() throws Exception {
-    Job job = new Jobs(dir).wordCount(plugin());
-    job.setPartitionerClass(Partitioner.class);
-    assertFalse(job.waitForCompletion(false));
     EngineThreads.awaitNone();
   }
 

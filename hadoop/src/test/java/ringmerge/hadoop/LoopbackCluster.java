@@ -103,6 +103,8 @@ public final class LoopbackCluster implements AutoCloseable {
     conf.setInt(MRJobConfig.TASK_PROGRESS_REPORT_INTERVAL, 500);
     conf.setInt("mapreduce.client.completion.pollinterval", 200);
     // A second attempt would hide a first one that failed or was killed for its memory.
+    // Most of these jobs have so little output that their maps would not start the engine.
+    conf.setInt("ringmerge.map.small", 0);
     conf.setInt(MRJobConfig.MAP_MAX_ATTEMPTS, 1);
     conf.setInt(MRJobConfig.REDUCE_MAX_ATTEMPTS, 1);
     conf.setBoolean(MRJobConfig.MAP_SPECULATIVE, false);

@@ -73,6 +73,7 @@ final class Programs {
     settings.put(MRConfig.SHUFFLE_CONSUMER_PLUGIN, "ringmerge.hadoop.RingmergeShuffle");
     settings.put(
         MRJobConfig.MAP_OUTPUT_COLLECTOR_CLASS_ATTR, "ringmerge.hadoop.RingmergeCollector");
+    settings.put("ringmerge.map.small", "0");
     try (TaskLog plugin = new TaskLog()) {
       assertIterableEquals(expected, program.run(settings, dir.resolve("plugin")), "output");
       assertEquals(reduces, plugin.counters.size(), "reduces");
