@@ -62,6 +62,10 @@ impl Sandbox {
         fs::read(self.0.path().join(name)).unwrap()
     }
 
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.0.path().join(name), text).unwrap();
+    }
+
     fn json(&self, name: &str) -> Value {
         serde_json::from_slice(&self.read(name)).unwrap()
     }
@@ -96,6 +100,10 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> + Clone {
     value.as_array().unwrap().iter()
 }
 
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
 /// Checks that every bar of a trace ends, and returns each kind with the stage that ran it.
 fn spans_on_threads(trace: &Value) -> BTreeSet<[&str; 2]> {
     let of_phase = |phase: &'static str| items(trace).filter(move |event| event["ph"] == phase);
@@ -123,8 +131,8 @@ fn a_benchmark_that_spills_fits_a_screen_and_its_files_agree_with_its_report() {
     let files = "--report report.json --trace trace.json --histogram-log latency.hlog";
     let [text, _] = sandbox.exits(&format!("bench {SPILLING} --repeat 2 {files}"), 0);
     let lines = text.lines().filter(|line| !line.starts_with("Note"));
-    assert!(lines.clone().count() <= 24, "{text}");
-    assert!(lines.skip(1).all(|line| line.len() <= 100), "{text}");
+    assert!(lines.clone().count() <= 26, "{text}");
+    assert!(lines.skip(4).all(|line| line.chars().count() <= 110), "{text}");
     for start in ["\nSpeed ", "\nLimit ", "\nTry "] {
         assert!(text.contains(start), "{text}");
     }
@@ -132,6 +140,13 @@ fn a_benchmark_that_spills_fits_a_screen_and_its_files_agree_with_its_report() {
     let report = sandbox.json("report.json");
     let (result, engine) = (&report["results"][0], &report["results"][0]["engine"]);
     assert_eq!(items(&result["runs"]).count(), 2);
+    for load in items(&result["verdict"]["loads"]) {
+        let [share, needs_s, median] =
+            [&load["share"], &load["needs_s"], &result["wall_s"]["median"]].map(number);
+        assert_eq!(share, needs_s / median);
+    }
+    assert!(humantime::parse_rfc3339(report["date"].as_str().unwrap()).is_ok());
+    assert!(report["limits"]["scratch"][0]["mount_options"].as_str().unwrap().starts_with("rw"));
     assert!(result["bytes"].as_u64() >= Some(20 << 20));
     assert!(engine["scratch"]["written_bytes"].as_u64() > Some(0));
     // The warm-up is no part of the totals, nor the server of the threads.
@@ -156,8 +171,12 @@ fn a_benchmark_that_spills_fits_a_screen_and_its_files_agree_with_its_report() {
 
     let trace = sandbox.json("trace.json");
     let spans = spans_on_threads(&trace);
-    assert!(spans.contains(&["fetch", "rm-fetch"]), "{spans:?}");
-    assert!(spans.iter().any(|span| span[1] == "rm-mem"), "{spans:?}");
+    assert!(items(&trace).any(|event| event["ph"] == "b" && event["name"] == "wait for disk"));
+    for span in
+        [["fetch", "rm-fetch"], ["spill", "rm-mem"], ["I/O", "rm-io"], ["read blocks", "rm-final"]]
+    {
+        assert!(spans.contains(&span), "{spans:?}");
+    }
     assert_eq!(
         items(&trace).filter(|event| event["ph"] == "b" && event["name"] == "reduce").count(),
         2
@@ -209,6 +228,119 @@ fn a_sweep_gives_a_row_for_each_combination_with_the_settings_that_were_in_force
 
     let [text, _] = sandbox.exits(&sweep, 0);
     assert!(text.contains("\n1     sync  16m  ") && text.contains("\n1     sync  1g  "), "{text}");
+    assert!(text.contains("\nFastest   not known"), "{text}");
+    assert!(csv.lines().skip(1).all(|line| line.contains("direct I/O are turned off")), "{csv}");
+}
+
+#[test]
+fn a_sweep_varies_the_workload_and_any_tuning_flag() {
+    let sweeps =
+        "--sweep one-pass=never,always --sweep maps=2,3 --sweep skew=false --sweep threads=1";
+    let report = Sandbox::new().report(&format!("bench {TINY} --skew --repeat 1 {sweeps}"));
+    let in_force = items(&report["results"]).map(|result| {
+        let one_pass = &result["checked"][0]["routes"]["one_pass"];
+        let threads = &result["engine"]["settings"]["threads"];
+        format!(
+            "{} {one_pass} {} {threads}",
+            result["workload"]["maps"], result["workload"]["skew"]
+        )
+    });
+    assert_eq!(
+        Vec::from_iter(in_force),
+        ["2 0 false 1", "2 2 false 1", "3 0 false 1", "3 3 false 1"]
+    );
+}
+
+#[test]
+fn the_users_own_job_and_text_files_are_measured() {
+    let sandbox = Sandbox::new();
+    sandbox.exits(&format!("gen --out job {TINY} --partitions 2"), 0);
+    sandbox.exits("reduce job --reducer null --digest --report reduce.json", 0);
+    let (report, reduced) =
+        (sandbox.report("bench --job job --repeat 2"), sandbox.json("reduce.json"));
+    let digest = &report["results"][0]["checked"][1]["keys_sha256"];
+    assert!(digest.is_string() && *digest == reduced["partitions"][1]["keys_sha256"]);
+    assert_eq!([&report["workload"]["source"], &report["reducer"]], ["job", "identity"]);
+
+    let (_server, listening) = sandbox.start("serve job --listen 127.0.0.1:0");
+    let address = listening.split_whitespace().nth(1).unwrap();
+    let report =
+        sandbox.report(&format!("bench --job job --partition 1 --repeat 1 --from {address}"));
+    assert_eq!(report["results"][0]["checked"][0]["keys_sha256"], *digest);
+    assert!(number(&report["limits"]["network_bytes_per_s"]) > 0.0);
+
+    sandbox.write("sort", "b,1\na,2\nb,3\n");
+    let sort = "sort -t, -k1,1 --reducer sum -S 20M --threads 3 sort";
+    let line = format!("bench --repeat 2 --sweep threads=1,2 --report sorted.json {sort}");
+    sandbox.exits(&line, 0);
+    let result = &sandbox.json("sorted.json")["results"][1];
+    let settings = &result["engine"]["settings"];
+    assert_eq!([&result["bytes"], &result["records"], &result["groups"]], [12, 3, 2]);
+    assert_eq!([&settings["threads"], &settings["memory_bytes"]], [2, 20 << 20]);
+}
+
+#[test]
+fn a_report_of_the_first_release_is_a_baseline_and_a_slowdown_can_fail() {
+    let sandbox = Sandbox::new();
+    let released: Value =
+        serde_json::from_str(include_str!("fixtures/bench-report-1.json")).unwrap();
+    let with_times = |wall_s: f64| {
+        let mut baseline = released.clone();
+        let runs = baseline["results"][0]["runs"].as_array_mut().unwrap();
+        runs.iter_mut().for_each(|run| run["wall_s"] = wall_s.into());
+        // As some editors save it.
+        sandbox.write("before.json", &format!("\u{feff}{baseline:#}").replace('\n', "\r\n"));
+    };
+    let line =
+        format!("bench {TINY} --repeat 1 --memory 17m --baseline before.json --fail-if-slower");
+
+    with_times(1e4);
+    let change = &sandbox.report(&line)["results"][0]["change"];
+    assert_eq!(change["verdict"], "faster");
+    let memory =
+        serde_json::json!({"name": "settings.memory_bytes", "before": 16 << 20, "now": 17 << 20});
+    assert!(items(&change["conditions"]).any(|condition| *condition == memory), "{change}");
+    assert!(!items(&change["conditions"]).any(|condition| condition["name"] == "workload.maps"));
+
+    with_times(1e-9);
+    let [text, _] = sandbox.exits(&format!("{line} --report now.json"), 4);
+    assert!(
+        text.contains("\nVerdict   slower: +") && text.contains("16.00 MiB -> 17.00 MiB"),
+        "{text}"
+    );
+    let same = format!("bench {TINY} --repeat 1 --baseline now.json --tolerance 1000 --format csv");
+    sandbox.exits(&same, 0);
+}
+
+#[test]
+fn a_page_needs_no_other_file_and_keeps_names_as_text() {
+    let (sandbox, name) = (Sandbox::new(), "<script>&");
+    fs::create_dir(sandbox.0.path().join(name)).unwrap();
+    sandbox.exits(&format!("bench {TINY} --repeat 1 --report before.json"), 0);
+    let flags = format!("--sweep scratch={name},tmp --baseline before.json --html page.html");
+    sandbox.exits(&format!("bench {TINY} --repeat 3 {flags}"), 0);
+    let page = String::from_utf8(sandbox.read("page.html")).unwrap();
+    assert_eq!(page.matches("<svg").count(), 4);
+    assert!(
+        page.split("<svg")
+            .nth(1)
+            .unwrap()
+            .split("</svg>")
+            .next()
+            .unwrap()
+            .contains("&lt;script&gt;&amp;")
+    );
+    assert!(["<script", "src=", "href="].iter().all(|text| !page.contains(text)));
+}
+
+#[test]
+fn scratch_in_ram_is_not_taken_for_a_device() {
+    let report = Sandbox::new().report(&format!("bench {SPILLING} --repeat 1 --scratch /dev/shm"));
+    let (scratch, result) = (&report["limits"]["scratch"][0], &report["results"][0]);
+    assert_eq!(scratch["file_system"], "tmpfs");
+    assert!(scratch["write_bytes_per_s"].is_null() && result["engine"]["io"]["direct"] == false);
+    assert!(items(&result["verdict"]["loads"]).all(|load| load["resource"] != "scratch"));
+    assert!(report["notes"].to_string().contains("it is in RAM"));
 }
 
 #[test]
@@ -220,6 +352,20 @@ fn one_machine_serves_and_the_command_that_it_prints_runs_on_another() {
     let report = measuring.report(&format!("{line} --repeat 1"));
     assert_eq!([&report["workload"]["name"], &report["reducer"]], ["words", "sum"]);
     assert!(line.contains(report["server"].as_str().unwrap()));
+
+    let (address, token) = (report["server"].as_str().unwrap(), line.rsplit(' ').next().unwrap());
+    assert!(!report.to_string().contains(token) && report["command"][4] == "--token");
+
+    for (seed, status) in [(1, 0), (2, 2)] {
+        let (other, flags) =
+            (Sandbox::new(), format!("--workload words {TINY} --seed {seed} --token {token}"));
+        let (_server, command) = other.start(&format!("bench --serve 127.0.0.2:0 {flags}"));
+        let both = format!("{address},{}", command.split(' ').nth(3).unwrap());
+        let [text, message] =
+            measuring.exits(&format!("bench --from {both} --token={token} --repeat 1"), status);
+        assert!(text.contains(&format!("from {both}")) || message.contains("different workloads"));
+        assert!(!text.contains(token));
+    }
 
     assert!(measuring.exits(&format!("{line}0"), 1)[1].contains("--token"));
     assert!(measuring.exits(&format!("{line} --bytes 1m"), 2)[1].contains("--bytes"));
@@ -300,6 +446,20 @@ fn a_call_that_cannot_work_is_refused_with_its_flag() {
         ("--trace missing/trace.json", "--trace"),
         ("--histogram-log missing/log", "--histogram-log"),
         ("--sweep cores=60000", "--sweep cores"),
+        ("--sweep memory=64m,1m", "--sweep memory=1m"),
+        ("--sweep io=aio", "--sweep io=aio"),
+        ("--sweep repeat=1,2", "--sweep repeat"),
+        ("--sweep skew=yes", "true or false"),
+        ("--job tmp --sweep maps=1,2", "--maps"),
+        ("--job missing", "missing"),
+        ("--from 127.0.0.1:1", "--token"),
+        ("--baseline missing", "--baseline missing"),
+        ("--baseline /dev/null", "bench --report"),
+        ("--html missing/page", "--html"),
+        ("sort", "name the files"),
+        ("sort /dev/null", "many times"),
+        ("sort -o out tmp", "-o"),
+        ("--maps 3 sort tmp", "--maps does not apply"),
         ("--cores 60000", "--cores"),
         ("--serve 13562", "--serve 13562: expected HOST:PORT"),
         ("--serve 127.0.0.1:0 --threads 2", "--threads"),

@@ -19,34 +19,42 @@ use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
 use serde::Serialize;
 use socket2::SockRef;
 
-use super::offer::{JOB_ID, Offer};
-use crate::format::shuffle::{self, Reply};
-use crate::job::JobDir;
+use super::mount::Mount;
+use super::subject::Subject;
+use crate::format::shuffle::{self, Reply, Secret};
+use crate::io::DiskFile;
 use crate::job::error::usage;
 use crate::job::interrupt::Interrupt;
 use crate::job::parallel;
-use crate::job::runner::Plan;
+use crate::job::runner::Servers;
 use crate::job::units::{MIB, available_cores};
+use crate::job::{JobDir, Map};
 
 const ROUNDS_MAX: usize = 3;
 const PROBE_TIME: Duration = Duration::from_secs(1);
 
-#[derive(Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Limits {
     /// On all cores together.
     pub memory_copy_bytes_per_s: f64,
-    /// What a client here gets from the server if it discards the bytes.
-    pub network_bytes_per_s: f64,
-    /// What such a client gets on the server's own machine.
-    pub server_bytes_per_s: f64,
+    /// What a client here gets from the servers if it discards the bytes. `None` without servers, and under TLS.
+    pub network_bytes_per_s: Option<f64>,
+    /// What such a client gets on their own machines, if they are ours.
+    pub server_bytes_per_s: Option<f64>,
+    /// The sum of their `--rate`, if each has one.
+    pub rate_limit_bytes_per_s: Option<u64>,
     pub scratch: Vec<ScratchLimit>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct ScratchLimit {
     pub dir: PathBuf,
+    #[serde(flatten)]
+    pub mount: Option<Mount>,
     #[serde(skip)]
     device: u64,
+    #[serde(skip)]
+    pub is_in_ram: bool,
     /// `None` where direct I/O is refused.
     #[serde(flatten)]
     pub rates: Option<Rates>,
@@ -60,22 +68,27 @@ pub struct Rates {
 
 impl Limits {
     pub fn measure(
-        plan: &Plan,
-        offer: &Offer,
+        subject: &Subject,
         scratch_dirs: &[PathBuf],
         interrupt: &Interrupt,
     ) -> Result<Self> {
-        let servers = plan.servers.as_ref().expect("a benchmark fetches");
-        let drain = Drain { address: &servers.hosts[0], secret: &servers.secret, job: &plan.job };
-        let scratch = scratch_dirs.iter().map(|dir| {
-            let bytes = offer.shape.bytes / scratch_dirs.len() as u64;
-            ScratchLimit::measure(dir, bytes, interrupt)
-        });
+        let (bytes, offers) = (subject.shape.bytes.max(MIB), subject.offers.iter());
+        let scratch = scratch_dirs
+            .iter()
+            .map(|dir| ScratchLimit::measure(dir, bytes / scratch_dirs.len() as u64, interrupt));
+        let drain = subject.servers().filter(|(servers, _)| servers.tls.is_none()).map(
+            |(Servers { hosts, secret, hmac, .. }, job)| {
+                let secret = Secret { algorithm: *hmac, key: secret };
+                Drain { hosts, secret, job_id: &job.id, job }
+            },
+        );
+        let rate_limits = offers.clone().map(|offer| offer.rate_limit_bytes_per_s);
         Ok(Self {
             scratch: scratch.collect::<Result<_>>()?,
-            memory_copy_bytes_per_s: memory_copy_bytes_per_s(offer.shape.bytes)?,
-            network_bytes_per_s: drain.bytes_per_s(interrupt)?,
-            server_bytes_per_s: offer.loopback_bytes_per_s,
+            memory_copy_bytes_per_s: memory_copy_bytes_per_s(bytes)?,
+            network_bytes_per_s: drain.map(|drain| drain.bytes_per_s(interrupt)).transpose()?,
+            server_bytes_per_s: offers.map(|offer| offer.loopback_bytes_per_s).reduce(|a, b| a + b),
+            rate_limit_bytes_per_s: rate_limits.reduce(|a, b| a?.checked_add(b?)).flatten(),
         })
     }
 
@@ -153,37 +166,44 @@ fn memory_copy_bytes_per_s(workload_bytes: u64) -> Result<f64> {
 
 /// A shuffle client that discards what it is sent.
 pub struct Drain<'a> {
-    pub address: &'a str,
-    pub secret: &'a [u8],
+    /// The job's maps are dealt to them in turn.
+    pub hosts: &'a [String],
+    pub secret: Secret<'a>,
+    pub job_id: &'a str,
     pub job: &'a JobDir,
 }
 
-impl Drain<'_> {
+impl<'a> Drain<'a> {
     /// So many ids fit in a request line.
     const MAPS_AT_ONCE_MAX: usize = 64;
     const READ_BYTES: usize = 256 << 10;
     const TIMEOUT: Duration = Duration::from_secs(30);
 
     pub fn bytes_per_s(&self, interrupt: &Interrupt) -> Result<f64> {
-        let connections = available_cores().clamp(4, 16);
-        let ids: Vec<&str> = self.job.maps.list.iter().map(|map| &*map.id).collect();
-        let at_once = ids.len().div_ceil(connections).clamp(1, Self::MAPS_AT_ONCE_MAX);
-        let batches: Vec<_> = ids.chunks(at_once).collect();
+        let (hosts, maps) = (self.hosts.len(), &self.job.maps.list);
+        let connections = available_cores().clamp(4, 16).max(hosts.min(64));
+        let at_once = maps.len().div_ceil(connections).clamp(1, Self::MAPS_AT_ONCE_MAX);
+        let batches_of = |round: &'a [Map]| {
+            self.hosts.iter().take(round.len()).enumerate().map(move |(turn, host)| {
+                (host, Vec::from_iter(round[turn..].iter().step_by(hosts).map(|map| &*map.id)))
+            })
+        };
+        let batches = Vec::from_iter(maps.chunks(at_once * hosts).flat_map(batches_of));
         let requests = batches.len() as u64 * u64::from(self.job.partitions()?);
         let request = |number, deadline| {
-            let (partition, batch) =
-                (number as usize / batches.len(), number as usize % batches.len());
-            self.request(partition as u32, batches[batch], deadline)
+            let (partition, (host, ids)) =
+                (number as usize / batches.len(), &batches[number as usize % batches.len()]);
+            self.request(host, partition as u32, ids, deadline)
+                .with_context(|| format!("measuring the path from {host}"))
         };
-        let best = best_rate(connections, requests, interrupt, request);
-        Ok(best.with_context(|| format!("measuring the path from {}", self.address))?.0)
+        Ok(best_rate(connections, requests, interrupt, request)?.0)
     }
 
-    fn request(&self, partition: u32, ids: &[&str], deadline: Instant) -> Result<u64> {
-        let mut stream = TcpStream::connect(self.address)?;
+    fn request(&self, host: &str, partition: u32, ids: &[&str], deadline: Instant) -> Result<u64> {
+        let mut stream = TcpStream::connect(host)?;
         stream.set_read_timeout(Some(Self::TIMEOUT))?;
         let port = stream.peer_addr()?.port();
-        let request = shuffle::request(self.address, port, self.secret, JOB_ID, partition, ids);
+        let request = shuffle::request(host, port, self.secret, self.job_id, partition, ids);
         stream.write_all(&request.bytes)?;
 
         let mut start = Vec::new();
@@ -215,9 +235,10 @@ impl ScratchLimit {
 
     fn measure(dir: &Path, bytes: u64, interrupt: &Interrupt) -> Result<Self> {
         let flag = format!("--scratch {}", dir.display());
-        let file = tempfile::tempfile_in(dir).map_err(|error| usage!("{flag}: {error}"))?;
-        let is_direct = fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).is_ok();
-        let rates = is_direct.then(|| Self::rates(&file, bytes, interrupt));
+        let file = DiskFile::scratch(dir).map_err(|error| usage!("{flag}: {error}"))?;
+        let (is_in_ram, file) = (file.is_in_ram(), &file.file);
+        let is_direct = !is_in_ram && fcntl(file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).is_ok();
+        let rates = is_direct.then(|| Self::rates(file, bytes, interrupt));
         // Some file systems take the flag and refuse the I/O.
         let is_refusal = |error: &anyhow::Error| {
             error
@@ -226,6 +247,8 @@ impl ScratchLimit {
         };
         Ok(Self {
             dir: dir.into(),
+            mount: Mount::of(file),
+            is_in_ram,
             device: file.metadata()?.dev(),
             rates: rates
                 .filter(|rates| !rates.as_ref().is_err_and(is_refusal))
@@ -277,16 +300,11 @@ mod tests {
         let rates = |rate| Rates { write_bytes_per_s: rate, read_bytes_per_s: 2.0 * rate };
         let total = |dirs: &[(u64, Option<f64>)]| {
             let limit = |&(device, rate): &(u64, Option<f64>)| ScratchLimit {
-                dir: PathBuf::new(),
                 device,
                 rates: rate.map(rates),
+                ..ScratchLimit::default()
             };
-            let limits = Limits {
-                memory_copy_bytes_per_s: 1.0,
-                network_bytes_per_s: 1.0,
-                server_bytes_per_s: 1.0,
-                scratch: dirs.iter().map(limit).collect(),
-            };
+            let limits = Limits { scratch: dirs.iter().map(limit).collect(), ..Limits::default() };
             limits.scratch_rates()
         };
         assert_eq!(total(&[(1, Some(5.0)), (2, Some(3.0)), (1, Some(5.0))]), Some(rates(8.0)));

@@ -12,23 +12,26 @@ use nix::time::ClockId;
 
 use super::limits::Limits;
 use super::machine::{self, Placement};
-use super::offer::Offer;
-use super::report::{Measurement, Run, Spread};
-use super::sweep::Point;
+use super::noise::Sample;
+use super::report::{Measurement, Run};
+use super::subject::Subject;
+use super::sweep::Swept;
 use super::verdict::{self, Figures};
-use crate::Node;
+use super::workload::{Shape, name_of};
 use crate::job::digest::Totals;
 use crate::job::interrupt::Interrupt;
-use crate::job::runner::{self, Observer, PartitionReport, Passes, Plan, Tuning, run_plan};
+use crate::job::runner::{self, Observer, PartitionReport, Tuning};
 use crate::job::{parallel, units};
+use crate::{Node, Snapshot};
 
 const HUGE_PAGES_PERIOD: Duration = Duration::from_millis(50);
 
-/// What every point of a sweep shares.
-pub struct Bench<'a> {
-    pub plan: Plan,
-    pub offer: &'a Offer,
-    pub limits: &'a Limits,
+/// All that one point of a sweep is measured with.
+pub struct Point<'a> {
+    pub swept: Swept,
+    pub tuning: Tuning,
+    pub subject: Subject,
+    pub limits: Limits,
     /// The CPU clock of a server on this machine.
     pub server: Option<ClockId>,
     pub observer: Arc<dyn Observer>,
@@ -37,17 +40,17 @@ pub struct Bench<'a> {
 
 /// A point that has been warmed up, and takes timed runs.
 pub struct Trial<'a> {
-    bench: &'a Bench<'a>,
-    point: Point,
+    point: Point<'a>,
     node: Arc<Node>,
     /// The warm-up's partitions.
     checked: Vec<PartitionReport>,
     huge_page_bytes: Option<u64>,
-    has_own_peak: bool,
-    before: Neighbours,
-    runs: Vec<Run>,
-    /// The last run's report, and the CPU times at its end.
-    last: Option<(runner::Report, Neighbours)>,
+    /// `None` if the probes' peak could not be forgotten.
+    peak_rss_bytes: Option<u64>,
+    /// The counters before the first run, and after the last.
+    first: Neighbours,
+    last: (Snapshot, Neighbours),
+    runs: Vec<(Run, Figures)>,
     confinement: Confinement,
 }
 
@@ -58,6 +61,7 @@ struct Confinement {
 }
 
 /// CPU time outside this process.
+#[derive(Clone, Copy)]
 struct Neighbours {
     at: Instant,
     server_cpu_s: f64,
@@ -66,45 +70,45 @@ struct Neighbours {
     idle_s: Option<f64>,
 }
 
-impl Bench<'_> {
+impl<'a> Point<'a> {
     /// Runs the point once, untimed, and checks its result in full.
-    pub fn warm_up(&mut self, mut point: Point) -> Result<Trial<'_>> {
-        let tuning = &mut point.tuning;
-        // The benchmark is there to measure the disk too.
-        tuning.one_pass.get_or_insert(Passes::Never);
-        tuning.resources.memory.get_or_insert(self.offer.shape.default_memory_bytes);
+    pub fn warm_up(mut self) -> Result<Trial<'a>> {
+        self.tuning = self.subject.with_defaults(self.tuning);
         let confinement = Confinement { allowed: machine::allowed_cores()? };
-        if let Some(cores) = &tuning.resources.cores {
+        if let Some(cores) = &self.tuning.resources.cores {
             machine::run_on(&cores.0)?;
         }
 
-        let node = tuning.start_node(&self.plan)?;
+        let node = self.subject.start_node(&self.tuning)?;
         let mut huge_page_bytes = machine::huge_page_bytes();
         let sample = || huge_page_bytes = huge_page_bytes.max(machine::huge_page_bytes());
-        self.plan.digest = true;
-        let report = parallel::sampling(HUGE_PAGES_PERIOD, sample, || self.run(tuning, &node));
-        self.plan.digest = false;
+        self.subject.set_digests(true);
+        let report = parallel::sampling(HUGE_PAGES_PERIOD, sample, || self.run(&node));
+        self.subject.set_digests(false);
         drop(node);
         let checked = partitions(&report?)?;
-        check_digests(&checked, &self.offer.totals)?;
+        if let Some(offer) = self.subject.offers.first() {
+            check_digests(&checked, &offer.totals)?;
+        }
 
+        let peak_rss_bytes = machine::reset_peak_rss().then_some(0);
+        let node = Arc::new(self.subject.start_node(&self.tuning)?);
+        let first = Neighbours::now(self.server, &confinement.allowed)?;
         Ok(Trial {
-            has_own_peak: machine::reset_peak_rss(),
-            node: Arc::new(tuning.start_node(&self.plan)?),
-            before: Neighbours::now(self.server, &confinement.allowed)?,
-            bench: self,
-            point,
+            last: (node.snapshot(), first),
+            point: self,
+            node,
             checked,
             huge_page_bytes,
+            peak_rss_bytes,
+            first,
             runs: Vec::new(),
-            last: None,
             confinement,
         })
     }
 
-    fn run(&self, tuning: &Tuning, node: &Node) -> Result<runner::Report> {
-        let observer = Arc::clone(&self.observer);
-        run_plan(&self.plan, tuning, node, Box::new(io::sink()), observer, self.interrupt)
+    fn run(&self, node: &Node) -> Result<runner::Report> {
+        self.subject.run(&self.tuning, node, Arc::clone(&self.observer), self.interrupt)
     }
 }
 
@@ -115,71 +119,103 @@ impl Trial<'_> {
 
     /// One timed run, and nothing else. It counts once it is given to [`Self::record`].
     pub fn run(&self) -> Result<runner::Report> {
-        self.bench.run(&self.point.tuning, &self.node)
+        self.point.run(&self.node)
     }
 
     /// Checks a run's result, and returns the number of runs so far.
     pub fn record(&mut self, report: runner::Report) -> Result<usize> {
         check_counts(&partitions(&report)?, &self.checked)?;
-        self.runs.push(Run::of(&report));
-        self.last = Some((report, Neighbours::now(self.bench.server, &self.confinement.allowed)?));
+        let (engine_before, before) = &self.last;
+        let now = Neighbours::now(self.point.server, &self.confinement.allowed)?;
+        let figures = Figures {
+            cpu_s: report.cpu_s,
+            pipe_cpu_s: now.pipe_cpu_s - before.pipe_cpu_s,
+            server_cpu_s: now.server_cpu_s - before.server_cpu_s,
+            ..Figures::between(engine_before, &report.node, &self.point.limits)
+        };
+        self.runs.push((Run::of(&report), figures));
+        self.peak_rss_bytes = self.peak_rss_bytes.and(Some(report.peak_rss_bytes));
+        self.last = (report.node, now);
         Ok(self.runs.len())
+    }
+
+    /// The times of the runs so far, of which there must be one.
+    pub fn times(&self) -> Sample {
+        Sample::of(self.runs.iter().map(|(run, _)| run.wall_s))
+    }
+
+    /// How many cores were neither idle nor ours.
+    fn other_cores(&self) -> Option<f64> {
+        let (before, (_, after)) = (&self.first, &self.last);
+        let ours = self.runs.iter().map(|(_, run)| run.cpu_s + run.pipe_cpu_s + run.server_cpu_s);
+        let not_others_s = after.idle_s? - before.idle_s? + ours.sum::<f64>();
+        let cores = self.confinement.allowed.len() as f64;
+        Some((cores - not_others_s / (after.at - before.at).as_secs_f64()).max(0.0))
     }
 
     /// Returns `None` if no run was recorded.
     pub fn finish(self) -> Result<Option<Measurement>> {
-        let Self { bench, point, checked, huge_page_bytes, has_own_peak, before, runs, .. } = self;
-        let (Point { swept, tuning }, allowed) = (point, &self.confinement.allowed[..]);
-        let Some((last, after)) = self.last else {
+        if self.runs.is_empty() {
             return Ok(None);
-        };
-        let (engine, count) = (last.node, runs.len() as f64);
-        let total = |figure: fn(&Run) -> f64| runs.iter().map(figure).sum::<f64>();
+        }
+        let (times, other_cores) = (self.times(), self.other_cores());
+        let shares_cores = machine::allowed_cores()? == self.confinement.allowed;
+        let Self { point, checked, last: (engine, _), runs, .. } = self;
+        let Point { swept, tuning, subject, limits, server, .. } = point;
         let sum = |figure: fn(&PartitionReport) -> u64| checked.iter().map(figure).sum::<u64>();
-        let server_cpu_s = after.server_cpu_s - before.server_cpu_s;
-        let cpu_s = total(|run| run.cpu_s) + after.pipe_cpu_s - before.pipe_cpu_s;
-        let elapsed_s = (after.at - before.at).as_secs_f64();
-        let other_cores = after.idle_s.zip(before.idle_s).map(|(after, before)| {
-            let ours_s = after - before + server_cpu_s + cpu_s;
-            (allowed.len() as f64 - ours_s / elapsed_s).max(0.0)
-        });
-        let shares_cores = machine::allowed_cores()? == allowed;
-        let wall_s = Spread::of(runs.iter().map(|run| run.wall_s));
-        let (records, bytes) =
-            (sum(|partition| partition.records), sum(|partition| partition.bytes));
-        let shuffle_bytes = sum(|partition| partition.shuffle_bytes);
-        let verdict = verdict::judge(&Figures {
-            wall_s: total(|run| run.wall_s) / count,
-            cpu_s: cpu_s / count,
-            server_cpu_s: if shares_cores { server_cpu_s / count } else { 0.0 },
+        let (records, bytes) = (sum(|each| each.records), sum(|each| each.bytes));
+        let shuffle_bytes = sum(|each| each.shuffle_bytes);
+
+        // Means would not add up to the median time, so the parts are those of the median run.
+        let distance = |(run, _): &&(Run, Figures)| (run.wall_s - times.median()).abs();
+        let (_, median_run) =
+            runs.iter().min_by(|a, b| distance(a).total_cmp(&distance(b))).expect("there is one");
+        let figures = Figures {
+            wall_s: times.median(),
+            server_cpu_s: if shares_cores { median_run.server_cpu_s } else { 0.0 },
             cores: units::available_cores(),
             other_cores: other_cores.filter(|_| shares_cores).unwrap_or(0.0),
-            is_loopback: bench.server.is_some(),
+            is_loopback: server.is_some(),
+            is_sort: subject.is_sort(),
+            is_generated: !subject.offers.is_empty(),
             shuffle_bytes: shuffle_bytes as f64,
             bytes: bytes as f64,
-            ..Figures::of(&engine, count, bench.limits, bench.offer)
-        });
+            ..median_run.clone()
+        };
+        let spread =
+            |figure: fn(&Run) -> f64| Sample::of(runs.iter().map(|(run, _)| figure(run))).spread();
         Ok(Some(Measurement {
             swept,
-            bytes_per_s: bytes as f64 / wall_s.median,
-            records_per_s: records as f64 / wall_s.median,
-            wall_s,
-            shuffle_s: Spread::of(runs.iter().map(|run| run.shuffle_s)),
-            cpu_s: Spread::of(runs.iter().map(|run| run.cpu_s)),
-            server_cpu_s: bench.server.map(|_| server_cpu_s / count),
+            workload: match subject.shape.source {
+                Some(_) => Shape { bytes, ..subject.shape },
+                None => subject.shape,
+            },
+            reducer: subject.reducer,
+            limits,
+            bytes_per_s: bytes as f64 / times.median(),
+            records_per_s: records as f64 / times.median(),
+            wall_s: times.spread(),
+            noise: times.noise(),
+            shuffle_s: spread(|run| run.shuffle_s),
+            cpu_s: spread(|run| run.cpu_s),
+            cpu_parts: figures.cpu_parts(),
+            server_cpu_s: server.map(|_| median_run.server_cpu_s),
             other_cores,
-            peak_rss_bytes: has_own_peak.then_some(last.peak_rss_bytes),
-            huge_page_bytes,
+            peak_rss_bytes: self.peak_rss_bytes,
+            huge_page_bytes: self.huge_page_bytes,
             records,
             groups: sum(|partition| partition.groups),
             bytes,
             shuffle_bytes,
-            verdict,
+            verdict: verdict::judge(&figures),
+            change: None,
             merge_factor: tuning.resources.merge_factor,
+            one_pass: tuning.one_pass.map(name_of).unwrap_or_default(),
             placement: engine.threads.iter().map(Placement::of).collect(),
             engine,
-            runs,
+            runs: runs.into_iter().map(|(run, _)| run).collect(),
             checked,
+            traffic: Vec::new(),
         }))
     }
 }

@@ -12,16 +12,27 @@
 //!                  ◄──── shuffle ───► for each point of the sweep: warm-up, timed runs ─► verdict
 //! ```
 
+pub mod baseline;
+mod chart;
 pub mod generate;
+mod html;
 pub mod limits;
 pub mod machine;
 pub mod measure;
+mod mount;
+pub mod noise;
 pub mod offer;
+mod output;
 mod records;
 pub mod report;
 pub mod room;
 pub mod served;
+pub mod subject;
 pub mod sweep;
 mod text;
 mod verdict;
+mod wording;
 pub mod workload;
+
+pub use output::Format;
+pub use wording::quote;

@@ -24,13 +24,7 @@ use crate::{Job, Node, Order, Shuffle, Source};
 pub const JOB_ID: &str = "job_bench";
 pub const MAP_ID: &str = "offer";
 
-/// Where a workload is served, and the shuffle's secret.
-pub struct Ticket {
-    pub address: String,
-    pub token: String,
-}
-
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Offer {
     pub shape: Shape,
     /// The text of `job.json`.
@@ -57,27 +51,26 @@ impl Offer {
             .with_context(|| format!("writing in {}", dir.display()))
     }
 
-    pub fn fetch(ticket: &Ticket, tuning: &Tuning) -> Result<Self> {
+    pub fn fetch(address: &str, token: &str, tuning: &Tuning) -> Result<Self> {
         let fetch = || -> Result<Self> {
             // A record may be an eighth of the budget, and a million maps' ids are 50 MiB.
             let node = Node::builder().memory(1024 * MIB).threads(1).scratch_limit(0).start()?;
-            let shuffle = Shuffle::new(JOB_ID, 0, ticket.token.clone()).retry_for(Duration::ZERO);
+            let shuffle = Shuffle::new(JOB_ID, 0, token.as_bytes()).retry_for(Duration::ZERO);
             let shuffle = set(shuffle, tuning.read_timeout, Shuffle::read_timeout);
             let (inputs, mut groups) = node.reduce(&Job::new(Order::raw()).shuffle(shuffle), 1)?;
-            inputs.add(0, Source::shuffle(&ticket.address, MAP_ID))?;
+            inputs.add(0, Source::shuffle(address, MAP_ID))?;
             let record = groups.next_record()?.context("it is empty")?;
             serde_json::from_slice(record.value)
                 .context("run one version of ringmerge at both ends")
         };
-        let address = &ticket.address;
         fetch().with_context(|| format!("no workload from {address} (see --from, --token)"))
     }
 
     /// A reduce of the offered job.
-    pub fn plan(&self, ticket: &Ticket, work: &Work) -> Result<Plan> {
+    pub fn plan(&self, token: &str, work: &Work) -> Result<Plan> {
         let dir = tempfile::tempdir()?;
         fs::write(dir.path().join(MANIFEST_FILE), &self.manifest)?;
-        fs::write(dir.path().join(SECRET_FILE), &ticket.token)?;
+        fs::write(dir.path().join(SECRET_FILE), token)?;
         let mut job = JobDir::open(dir.path(), &Overrides::default())?;
         job.id = JOB_ID.into();
         ensure!(

@@ -1,51 +1,71 @@
-//! A benchmark's result: one structure, with units in its keys, as text, JSON or CSV.
+//! A benchmark's result: one structure, with units in its keys. Performs no I/O.
 
-use std::collections::BTreeMap;
-
-use anyhow::Result;
 use serde::Serialize;
 
+use super::baseline::{Baseline, Change};
 use super::limits::Limits;
 use super::machine::{Machine, Placement};
-use super::verdict::{Resource, Verdict};
+use super::noise::{Difference, Direction, RUNS_MIN, Sample, Spread};
+use super::sweep::{Swept, label};
+use super::verdict::{CpuPart, Verdict};
 use super::workload::Shape;
 use crate::Snapshot;
 use crate::job::runner::{self, PartitionReport, Sums};
-use crate::report::Backend;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
-    Csv,
+/// Other processes get a note once they have used this many cores.
+const OTHER_CORES_NOTED_MIN: f64 = 0.3;
+
+/// What a report says of the call that made it.
+#[derive(Serialize)]
+pub struct Call {
+    pub version: &'static str,
+    /// When it began, in RFC 3339.
+    pub date: String,
+    /// Its arguments, without secrets.
+    pub command: Vec<String>,
+    pub machine: Machine,
+    /// The hosts of `--from`, with commas between them.
+    pub server: Option<String>,
+    /// The least change in time that counts.
+    pub tolerance: f64,
+    /// Whether a signal ended the benchmark, so that only the runs before it are here.
+    pub interrupted: bool,
 }
 
 #[derive(Serialize)]
 pub struct Report {
-    pub version: &'static str,
-    pub machine: Machine,
+    #[serde(flatten)]
+    pub call: Call,
+    /// These three are those of the first result.
     pub workload: Shape,
-    /// A built-in one's name, or a command.
     pub reducer: String,
-    /// `None` is a child process on loopback.
-    pub server: Option<String>,
     pub limits: Limits,
-    /// Whether a signal ended the benchmark, so that only the runs before it are here.
-    pub interrupted: bool,
+    /// Whatever makes the figures less than they seem.
+    pub notes: Vec<String>,
+    /// The point of a sweep that beats each other one by more than the noise and the tolerance.
+    pub fastest: Option<Swept>,
     /// One for each point of the sweep.
     pub results: Vec<Measurement>,
 }
 
 #[derive(Serialize)]
 pub struct Measurement {
-    pub swept: BTreeMap<String, String>,
+    pub swept: Swept,
+    pub workload: Shape,
+    /// A built-in one's name, or a command.
+    pub reducer: String,
+    pub limits: Limits,
     /// Keys and values, over the median of `wall_s`.
     pub bytes_per_s: f64,
     pub records_per_s: f64,
     pub wall_s: Spread,
+    /// See [`Sample::noise`].
+    pub noise: f64,
     pub shuffle_s: Spread,
     pub cpu_s: Spread,
-    /// A child server's, for each run. It is no part of `cpu_s`.
+    /// All CPU time of the median run, the largest part first.
+    pub cpu_parts: Vec<CpuPart>,
+    /// A child server's, in that run. It is no part of the others.
     pub server_cpu_s: Option<f64>,
     /// What was neither idle nor this process nor its server.
     pub other_cores: Option<f64>,
@@ -58,13 +78,27 @@ pub struct Measurement {
     pub bytes: u64,
     pub shuffle_bytes: u64,
     pub verdict: Verdict,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub change: Option<Change>,
     pub merge_factor: Option<u32>,
+    pub one_pass: String,
     pub placement: Vec<Placement>,
     /// The settings in force, and the totals of all timed runs.
     pub engine: Snapshot,
     pub runs: Vec<Run>,
     /// The warm-up's partitions, with their digests.
     pub checked: Vec<PartitionReport>,
+    /// Sampled only for a page.
+    #[serde(skip)]
+    pub traffic: Vec<Traffic>,
+}
+
+/// What had been moved some time after the first run began.
+#[derive(Clone, Copy)]
+pub struct Traffic {
+    pub elapsed_s: f64,
+    /// Fetched, written to scratch, and read from it.
+    pub bytes: [u64; 3],
 }
 
 #[derive(Serialize)]
@@ -88,108 +122,100 @@ impl Run {
     }
 }
 
-#[derive(Debug, PartialEq, Serialize)]
-pub struct Spread {
-    pub median: f64,
-    pub min: f64,
-    pub max: f64,
-}
-
-impl Spread {
-    /// There is at least one value.
-    pub fn of(values: impl Iterator<Item = f64>) -> Self {
-        let mut values: Vec<f64> = values.collect();
-        values.sort_by(f64::total_cmp);
-        let last = values.len() - 1;
-        Self {
-            median: f64::midpoint(values[last / 2], values[last.div_ceil(2)]),
-            min: values[0],
-            max: values[last],
-        }
-    }
-}
-
-/// A line of the CSV. Its columns are the same whatever was swept.
-#[derive(Serialize)]
-struct Row<'a> {
-    workload: &'a str,
-    bytes: u64,
-    memory_bytes: u64,
-    cores: usize,
-    merge_factor: Option<u32>,
-    io: Backend,
-    direct: bool,
-    runs: usize,
-    wall_s: f64,
-    wall_min_s: f64,
-    wall_max_s: f64,
-    bytes_per_s: u64,
-    records_per_s: u64,
-    cpu_s: f64,
-    peak_rss_bytes: Option<u64>,
-    scratch_bytes_written: u64,
-    bottleneck: Option<Resource>,
-    share: f64,
-}
-
 impl Measurement {
     /// One run's part of a total in `engine`.
     pub fn each_run(&self, total: u64) -> u64 {
         (total as f64 / self.runs.len() as f64).round() as u64
     }
+
+    /// Workloads of different sizes are compared by this.
+    fn times_for_each_byte(&self) -> Sample {
+        Sample::of(self.runs.iter().map(|run| run.wall_s / self.bytes.max(1) as f64))
+    }
+
+    fn notes(&self, tolerance: f64) -> Vec<String> {
+        let mut notes = self.engine.io.fallbacks.clone();
+        if let Some(cores) = self.other_cores.filter(|&cores| cores >= OTHER_CORES_NOTED_MIN) {
+            notes.push(format!("other processes kept {cores:.1} cores busy meanwhile"));
+        }
+        if let failures @ 1.. = self.runs.iter().map(|run| run.fetch_failures).sum::<u64>() {
+            notes.push(format!("fetches that failed and were tried again: {failures}"));
+        }
+        let fewest_runs =
+            self.change.as_ref().map(|change| change.baseline.runs.len().min(self.runs.len()));
+        if fewest_runs.is_some_and(|runs| runs < RUNS_MIN) {
+            notes.push("there are too few runs to tell a change from noise".into());
+        } else if self.noise > tolerance {
+            let percent = 100.0 * self.noise;
+            notes.push(format!(
+                "the runs vary so much that the time is known only to ±{percent:.0}%"
+            ));
+        }
+        notes
+    }
 }
 
 impl Report {
-    pub fn render(&self, format: Format) -> Result<Vec<u8>> {
-        Ok(match format {
-            Format::Text => self.to_string().into(),
-            Format::Json => (serde_json::to_string_pretty(self)? + "\n").into(),
-            Format::Csv => {
-                let mut csv = csv::Writer::from_writer(Vec::new());
-                self.results.iter().try_for_each(|result| csv.serialize(self.row(result)))?;
-                csv.into_inner()?
+    /// There is at least one result.
+    pub fn new(call: Call, results: Vec<Measurement>, baseline: Option<&Baseline>) -> Self {
+        let Measurement { workload, reducer, limits, .. } = &results[0];
+        let (workload, reducer, limits) = (workload.clone(), reducer.clone(), limits.clone());
+        let mut report =
+            Self { call, workload, reducer, limits, notes: Vec::new(), fastest: None, results };
+        if let Some(baseline) = baseline {
+            let json = serde_json::to_value(&report).expect("a report is JSON");
+            for (result, change) in
+                report.results.iter_mut().zip(baseline.changes(&json, report.call.tolerance))
+            {
+                result.change = change;
             }
-        })
-    }
-
-    fn row(&self, result: &Measurement) -> Row<'_> {
-        let Snapshot { settings, io, scratch, .. } = &result.engine;
-        Row {
-            workload: &self.workload.name,
-            bytes: result.bytes,
-            memory_bytes: settings.memory_bytes,
-            cores: if settings.cores.is_empty() {
-                self.machine.cores
-            } else {
-                settings.cores.len()
-            },
-            merge_factor: result.merge_factor,
-            io: io.backend,
-            direct: io.direct,
-            runs: result.runs.len(),
-            wall_s: result.wall_s.median,
-            wall_min_s: result.wall_s.min,
-            wall_max_s: result.wall_s.max,
-            bytes_per_s: result.bytes_per_s as u64,
-            records_per_s: result.records_per_s as u64,
-            cpu_s: result.cpu_s.median,
-            peak_rss_bytes: result.peak_rss_bytes,
-            scratch_bytes_written: result.each_run(scratch.written_bytes),
-            bottleneck: result.verdict.bottleneck,
-            share: result.verdict.loads[0].share,
         }
+        report.notes = report.all_notes();
+        let fastest = match report.contenders()[..] {
+            [best] if report.results.len() > 1 => Some(best.swept.clone()),
+            _ => None,
+        };
+        Self { fastest, ..report }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    /// The point with the highest speed, and those that it does not clearly beat.
+    pub fn contenders(&self) -> Vec<&Measurement> {
+        let mut results = Vec::from_iter(&self.results);
+        results.sort_by(|a, b| b.bytes_per_s.total_cmp(&a.bytes_per_s));
+        let best = results[0];
+        results.retain(|other| {
+            let [before, now] = [best, other].map(Measurement::times_for_each_byte);
+            best.runs.len().min(other.runs.len()) < RUNS_MIN
+                || Difference::between(&before, &now, self.call.tolerance).verdict
+                    != Direction::Slower
+        });
+        results
+    }
 
-    #[test]
-    fn the_median_of_an_even_count_is_between_the_middle_two() {
-        let spread = |values: &[f64]| Spread::of(values.iter().copied());
-        assert_eq!(spread(&[9.0, 1.0, 2.0, 4.0]), Spread { median: 3.0, min: 1.0, max: 9.0 });
-        assert_eq!(spread(&[9.0, 1.0, 2.0]).median, 2.0);
-        assert_eq!(spread(&[7.0]).median, 7.0);
+    pub fn is_slower(&self) -> bool {
+        let mut changes = self.results.iter().filter_map(|result| result.change.as_ref());
+        changes.any(|change| change.time.verdict == Direction::Slower)
+    }
+
+    /// The notes on the whole call, and those on one of its results.
+    pub(super) fn notes_on(&self, result: &Measurement) -> Vec<String> {
+        let Call { interrupted, machine, tolerance, .. } = &self.call;
+        let general = [
+            (*interrupted, "a signal ended the benchmark; these are the runs that had finished"),
+            (machine.debug_build, "this is a debug build; measure one built with --release"),
+        ];
+        let general = general.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note.into());
+        general.chain(result.notes(*tolerance)).collect()
+    }
+
+    /// Each note once. One that does not hold for every point names its point.
+    fn all_notes(&self) -> Vec<String> {
+        let each = Vec::from_iter(self.results.iter().map(|result| self.notes_on(result)));
+        let is_common = |note: &&String| each.iter().all(|notes| notes.contains(note));
+        let own = self.results.iter().zip(&each).flat_map(|(result, notes)| {
+            let own = notes.iter().filter(|note| !is_common(note));
+            own.map(|note| format!("{}: {note}", label(&result.swept)))
+        });
+        each[0].iter().filter(is_common).cloned().chain(own).collect()
     }
 }

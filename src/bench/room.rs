@@ -31,6 +31,8 @@ pub fn scratch_dirs(tuning: &Tuning) -> Result<Vec<PathBuf>> {
 pub fn check(data: Option<&Path>, scratch: &[PathBuf], shape: &Shape) -> Result<()> {
     // An eighth more is for the lengths of each record.
     let stored_bytes = shape.bytes.saturating_add(shape.bytes / 8);
+    // What the user's own data will spill is not known.
+    let stored_bytes = if shape.source.is_some() { 0 } else { stored_bytes };
     let data_bytes = stored_bytes.saturating_add(u64::from(shape.maps) * MAP_BYTES);
     let data = data.map(|dir| ("--data", dir, data_bytes));
     let scratch =

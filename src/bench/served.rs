@@ -34,6 +34,7 @@ impl Served {
     /// `on_progress` is the generator's. `cannot_listen` puts that error in the caller's terms.
     pub fn start(
         address: &str,
+        token: Option<String>,
         flags: &WorkloadFlags,
         tuning: &Tuning,
         interrupt: &Interrupt,
@@ -57,14 +58,14 @@ impl Served {
         nix::unistd::syncfs(File::open(dir.path())?)?;
 
         let job = JobDir::open(dir.path(), &Overrides::default())?;
-        let token = format!("{:032x}", u128::from_le_bytes(random()?));
+        let token = token.map_or_else(random_token, Ok)?;
         let mut builder = server_of(JobDir::open(dir.path(), &Overrides::default())?, &token);
         builder = set(builder, flags.rate.and_then(NonZeroU64::new), ServerBuilder::rate);
         let server = builder.start(address).map_err(cannot_listen)?;
 
         // Linux takes the unspecified address for loopback.
-        let drain =
-            Drain { address: &server.address().to_string(), secret: token.as_bytes(), job: &job };
+        let (hosts, secret) = (&[server.address().to_string()], token.as_bytes().into());
+        let drain = Drain { hosts, secret, job_id: JOB_ID, job: &job };
         let offer = Offer {
             shape,
             manifest: fs::read_to_string(dir.path().join(MANIFEST_FILE))?,
@@ -77,16 +78,18 @@ impl Served {
     }
 }
 
-fn random() -> Result<[u8; 16]> {
+fn random_token() -> Result<String> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).map_err(|error| anyhow!("no random token: {error}"))?;
-    Ok(bytes)
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
 fn server_of(job: JobDir, token: &str) -> ServerBuilder {
+    let own_prefix = job.id.replacen("job_", "attempt_", 1);
     let (dir, files_of) = (job.dir, job.maps.into_lookup());
     Server::builder(JOB_ID, token, move |id| match id {
         offer::MAP_ID => Some(Offer::files(&dir)),
-        _ => files_of(id),
+        // A client of several servers names every map as the first of them does.
+        _ => files_of(&format!("{own_prefix}_m_{}", id.rsplit_once("_m_")?.1)),
     })
 }

@@ -72,9 +72,13 @@ pub struct WorkloadFlags {
 }
 
 /// A workload as the report shows it, and as one machine describes it to the other.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Shape {
+    /// A preset's, or `job` or `sort` for the user's own data.
     pub name: String,
+    /// Where the user's own data is, and for `sort` what is done with it.
+    #[serde(default)]
+    pub source: Option<String>,
     pub records: String,
     pub bytes: u64,
     pub maps: u32,
@@ -122,6 +126,7 @@ impl WorkloadFlags {
         let scaled_bytes = (spec.bytes.saturating_mul(memory_mib) / full_mib).max(MEMORY_BYTES_MIN);
         let shape = Shape {
             name: name_of(preset),
+            source: None,
             records: name_of(records),
             bytes: spec.bytes,
             maps: spec.maps,

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::sys::statvfs::fstatvfs;
 use parking_lot::Mutex;
 
@@ -35,6 +36,12 @@ impl DiskFile {
 
     /// Bypasses the page cache from now on, or says why that is not possible.
     pub fn make_direct(&mut self, page_bytes: usize) -> io::Result<()> {
+        // Since Linux 6.6 tmpfs takes the flag, and ignores it.
+        if self.is_in_ram() {
+            return Err(io::Error::other(
+                "it is in RAM, where what is spilled takes memory outside the budget",
+            ));
+        }
         let alignment = self.direct_alignment();
         if alignment == 0 || !page_bytes.is_multiple_of(alignment) {
             return Err(io::Error::other(
@@ -53,6 +60,10 @@ impl DiskFile {
         }
         self.alignment = alignment;
         Ok(())
+    }
+
+    pub fn is_in_ram(&self) -> bool {
+        fstatfs(&self.file).is_ok_and(|stat| stat.filesystem_type() == TMPFS_MAGIC)
     }
 
     /// Zero if the file system says that it has no direct I/O.

@@ -94,6 +94,7 @@ impl DiskQueue {
             let mut next = operation.prepare(&self.metrics).inspect(|next| next.await_turn(|| ()));
             while let Some(mut operation) = next {
                 let start = Instant::now();
+                let _span = tracing::info_span!(target: "thread", "I/O", in_flight = 1).entered();
                 let Transfer { file, offset, buffer, is_write } = operation.transfer();
                 let result = if is_write {
                     file.file.write_at(buffer, offset)

@@ -162,7 +162,9 @@ impl DiskRing {
                     && let Some(next) = queue.operations.try_recv()
                     && !self.start_new(next, queue)
                 {}
-                if let Err(error) = self.enter(queue, has_reaped) {
+                let span =
+                    tracing::info_span!(target: "thread", "I/O", in_flight = self.ring.in_flight());
+                if let Err(error) = span.in_scope(|| self.enter(queue, has_reaped)) {
                     panic!("io_uring_enter refused a ring that it had accepted: {error}");
                 }
                 has_reaped = false;

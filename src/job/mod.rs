@@ -20,13 +20,13 @@ pub mod properties;
 pub mod runner;
 pub mod scan;
 mod settings;
-mod text_file;
+pub(crate) mod text_file;
 pub mod units;
 
 pub use create::{NewJob, summary};
 pub use dir::{Evidence, JobDir, SECRET_FILE};
 pub use manifest::MANIFEST_FILE;
-pub use maps::{Maps, read_index};
+pub use maps::{Map, Maps, read_index};
 pub use partition::{partition_count, text_partition};
 pub use properties::Properties;
 pub use settings::{Comparator, Overrides, RecordFormat, definition};

@@ -162,10 +162,9 @@ impl Merger {
             });
             let splitter = Splitter::new(plain, map, reading, raw_bytes_max, Arc::clone(rules));
             let tally = Arc::clone(&self.tally);
-            executor.spawn(
-                signal,
-                Source { splitter, rekeyer, claim, inlet, is_spilled, tally, relief }.run(),
-            );
+            let source = Source { splitter, rekeyer, claim, inlet, is_spilled, tally, relief };
+            let span = tracing::info_span!(target: "thread", parent: &span, "read blocks", map);
+            executor.spawn(signal, source.run().instrument(span));
         }
         // The inputs of a foreign order are decoded on the stage, and its slabs merged by their consumer.
         if rules.foreign_order.is_some() && !width.is_inline {

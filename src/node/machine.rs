@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use nix::sys::resource::{Resource, getrlimit};
-use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
 use crate::io::{DiskFile, Unusable};
 
@@ -48,9 +47,7 @@ pub(super) fn default_scratch() -> Result<DiskFile, Unusable> {
         .map(PathBuf::from)
         .into_iter()
         .chain(["/var/tmp".into(), ".".into()]);
-    let on_disk =
-        |dir: &PathBuf| statfs(dir).is_ok_and(|stat| stat.filesystem_type() != TMPFS_MAGIC);
-    let file = dirs.filter(on_disk).find_map(|dir| DiskFile::scratch(&dir).ok());
+    let file = dirs.filter_map(|dir| DiskFile::scratch(&dir).ok()).find(|file| !file.is_in_ram());
     file.ok_or_else(|| {
         (
             "/var/tmp".into(),

@@ -21,6 +21,12 @@ pub(crate) enum Wait {
     Network,
 }
 
+impl Wait {
+    fn name(self) -> &'static str {
+        ["input", "memory", "output", "disk", "network"][self as usize]
+    }
+}
+
 /// See [`Latencies`].
 #[derive(Clone, Copy)]
 pub(crate) enum Latency {
@@ -209,7 +215,7 @@ impl Meter {
         if let Some(output) = poll_once(&mut future).await {
             return output;
         }
-        let start = Instant::now();
+        let (start, _span) = (Instant::now(), tracing::info_span!("wait", cause = cause.name()));
         let output = future.await;
         self.times().waits[cause as usize].add_time(start.elapsed());
         output

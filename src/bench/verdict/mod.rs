@@ -7,7 +7,6 @@
 use serde::Serialize;
 
 use super::limits::{Limits, Rates};
-use super::offer::Offer;
 use crate::Snapshot;
 use crate::job::units::{show_bytes, show_count};
 use crate::report::StageName;
@@ -19,11 +18,13 @@ const ALWAYS_BUSY: f64 = 0.85;
 /// A path that carries less than this share of what the server can send is the narrower of the two.
 const NARROW_PATH: f64 = 0.7;
 
-/// The mean of the timed runs, and the machine's limits.
+/// One run, and the machine's limits.
 #[derive(Clone, Debug, Default)]
 pub struct Figures {
     pub wall_s: f64,
+    /// Of this process, and of a Streaming reducer.
     pub cpu_s: f64,
+    pub pipe_cpu_s: f64,
     /// Of a server that runs on the same cores.
     pub server_cpu_s: f64,
     pub cores: usize,
@@ -39,14 +40,26 @@ pub struct Figures {
     pub scratch_written_bytes: f64,
     pub scratch_read_bytes: f64,
     pub rewritten_bytes: f64,
+    /// The time with I/O in flight, as the mean of so many I/O threads.
     pub scratch_busy_s: f64,
+    pub io_threads: usize,
+    pub is_scratch_in_ram: bool,
     /// `None` unless the engine's I/O is direct, as the probe's is.
     pub scratch_rates: Option<Rates>,
-    pub network_bytes_per_s: f64,
-    pub server_bytes_per_s: f64,
+    pub network_bytes_per_s: Option<f64>,
+    pub server_bytes_per_s: Option<f64>,
     pub is_rate_limited: bool,
     pub is_loopback: bool,
     pub memory_copy_bytes_per_s: f64,
+    /// Whether the flags that shape a workload apply, and whether it is a sort of lines.
+    pub is_generated: bool,
+    pub is_sort: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CpuPart {
+    pub name: &'static str,
+    pub cpu_s: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -86,30 +99,59 @@ pub struct Verdict {
 }
 
 impl Figures {
-    /// Those that the totals of `runs` runs and the probes give.
-    pub fn of(engine: &Snapshot, runs: f64, limits: &Limits, offer: &Offer) -> Self {
-        let busiest = engine.threads.iter().max_by(|a, b| a.cpu_s.total_cmp(&b.cpu_s));
+    /// Those that a node's counters before and after a run give, and the probes.
+    pub fn between(before: &Snapshot, after: &Snapshot, limits: &Limits) -> Self {
+        let more = |counter: fn(&Snapshot) -> u64| (counter(after) - counter(before)) as f64;
+        let stages = after.stages.iter().zip(&before.stages);
+        let threads = after.threads.iter().zip(&before.threads);
+        let threads =
+            threads.map(|(after, before)| (after.name.clone(), after.cpu_s - before.cpu_s));
         Self {
-            stage_cpu_s: engine
-                .stages
-                .iter()
-                .map(|stage| (stage.stage, stage.cpu_s / runs))
+            stage_cpu_s: stages
+                .map(|(after, before)| (after.stage, after.cpu_s - before.cpu_s))
                 .collect(),
-            busiest_thread: busiest
-                .map(|thread| (thread.name.clone(), thread.cpu_s / runs))
-                .unwrap_or_default(),
-            concurrent_reduces: engine.settings.concurrent_reduces,
-            scratch_written_bytes: engine.scratch.written_bytes as f64 / runs,
-            scratch_read_bytes: engine.scratch.read_bytes as f64 / runs,
-            rewritten_bytes: engine.merges.disk_to_disk_bytes as f64 / runs,
-            scratch_busy_s: engine.io.busy_s / runs,
-            scratch_rates: limits.scratch_rates().filter(|_| engine.io.direct),
+            busiest_thread: threads.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default(),
+            concurrent_reduces: after.settings.concurrent_reduces,
+            scratch_written_bytes: more(|node| node.scratch.written_bytes),
+            scratch_read_bytes: more(|node| node.scratch.read_bytes),
+            rewritten_bytes: more(|node| node.merges.disk_to_disk_bytes),
+            scratch_busy_s: after.io.busy_s - before.io.busy_s,
+            io_threads: after.threads.iter().filter(|thread| thread.stage == StageName::Io).count(),
+            is_scratch_in_ram: limits.scratch.iter().all(|scratch| scratch.is_in_ram),
+            scratch_rates: limits.scratch_rates().filter(|_| after.io.direct),
             network_bytes_per_s: limits.network_bytes_per_s,
             server_bytes_per_s: limits.server_bytes_per_s,
-            is_rate_limited: offer.rate_limit_bytes_per_s.is_some(),
+            is_rate_limited: limits.rate_limit_bytes_per_s.is_some(),
             memory_copy_bytes_per_s: limits.memory_copy_bytes_per_s,
             ..Self::default()
         }
+    }
+
+    /// Parts that add up to the CPU time of this process and of a Streaming reducer, the largest first.
+    pub fn cpu_parts(&self) -> Vec<CpuPart> {
+        let stages = [
+            ("fetch", StageName::Fetch),
+            ("load", StageName::Load),
+            ("plan", StageName::Plan),
+            (if self.is_sort { "sort" } else { "spill" }, StageName::MemoryMerge),
+            ("disk merge", StageName::DiskMerge),
+            ("file I/O", StageName::Io),
+            ("final merge", StageName::FinalMerge),
+        ];
+        let stages = stages.map(|(name, stage)| (name, self.stage_s(stage)));
+        let stages_s = stages.iter().map(|(_, cpu_s)| cpu_s).sum::<f64>();
+        let others = [
+            (if self.is_sort { "lines" } else { "reducer" }, (self.cpu_s - stages_s).max(0.0)),
+            ("pipe", self.pipe_cpu_s),
+        ];
+        let parts = stages.into_iter().chain(others).filter(|(_, cpu_s)| *cpu_s > 0.0);
+        let mut parts = Vec::from_iter(parts.map(|(name, cpu_s)| CpuPart { name, cpu_s }));
+        parts.sort_by(|a, b| b.cpu_s.total_cmp(&a.cpu_s));
+        parts
+    }
+
+    fn all_cpu_s(&self) -> f64 {
+        self.cpu_s + self.pipe_cpu_s + self.server_cpu_s
     }
 
     fn stage_s(&self, name: StageName) -> f64 {
@@ -122,16 +164,17 @@ impl Figures {
 
     fn loads(&self) -> Vec<Load> {
         let (thread, thread_s) = &self.busiest_thread;
-        let all_cpu_s = self.cpu_s + self.server_cpu_s;
-        let cores = show_count(self.cores as u64, "core");
-        let whose = if self.server_cpu_s > 0.0 { ", the server's too" } else { "" };
+        let (all_cpu_s, cores) = (self.all_cpu_s(), show_count(self.cores as u64, "core"));
+        let servers = match self.server_cpu_s {
+            0.0 => String::new(),
+            cpu_s => format!(", {cpu_s:.3} s of it the server's"),
+        };
         let mut loads = vec![
             self.load(
                 Resource::Cores,
                 all_cpu_s / self.cores as f64,
-                format!("{all_cpu_s:.2} s of CPU on {cores}{whose}"),
+                format!("{all_cpu_s:.3} s of CPU on {cores}{servers}"),
             ),
-            self.path_load(),
             self.reducer_load(),
             self.load(Resource::Thread, *thread_s, format!("the CPU time of {thread}")),
             self.load(
@@ -140,21 +183,18 @@ impl Figures {
                 moving(self.bytes, self.memory_copy_bytes_per_s),
             ),
         ];
-        loads.extend(self.scratch_load());
+        loads.extend(self.path_load().into_iter().chain(self.scratch_load()));
         loads.sort_by(|a, b| b.needs_s.total_cmp(&a.needs_s));
         loads
     }
 
-    fn path_load(&self) -> Load {
+    fn path_load(&self) -> Option<Load> {
+        let rate = self.network_bytes_per_s?;
         // On one machine the two probes measure the same thing, and differ only by noise.
-        let is_narrow =
-            !self.is_loopback && self.network_bytes_per_s < NARROW_PATH * self.server_bytes_per_s;
+        let is_narrow = !self.is_loopback
+            && self.server_bytes_per_s.is_some_and(|at_home| rate < NARROW_PATH * at_home);
         let resource = if is_narrow { Resource::Network } else { Resource::Server };
-        self.load(
-            resource,
-            self.shuffle_bytes / self.network_bytes_per_s,
-            moving(self.shuffle_bytes, self.network_bytes_per_s),
-        )
+        Some(self.load(resource, self.shuffle_bytes / rate, moving(self.shuffle_bytes, rate)))
     }
 
     fn reducer_load(&self) -> Load {
@@ -164,12 +204,13 @@ impl Figures {
         self.load(
             resource,
             merge_s + reducer_s,
-            format!("one thread: {merge_s:.2} s cutting, {reducer_s:.2} s reducer"),
+            format!("one thread: {merge_s:.3} s cutting, {reducer_s:.3} s reducer"),
         )
     }
 
     fn scratch_load(&self) -> Option<Load> {
-        if self.scratch_written_bytes == 0.0 {
+        // Spilling to RAM takes only CPU time.
+        if self.scratch_written_bytes == 0.0 || self.is_scratch_in_ram {
             return None;
         }
         let busy =
@@ -181,23 +222,32 @@ impl Figures {
             + self.scratch_read_bytes / read_bytes_per_s;
         let basis = format!(
             "writes {}, reads {}",
-            show_rate(write_bytes_per_s),
-            show_rate(read_bytes_per_s)
+            moving(self.scratch_written_bytes, write_bytes_per_s),
+            moving(self.scratch_read_bytes, read_bytes_per_s)
         );
         let probed = self.load(Resource::Scratch, needs_s, basis);
         // On saturated cores a completion waits for its thread, and the device only seems busy.
-        let has_spare_cpu = (self.cpu_s + self.server_cpu_s) / self.wall_s + self.other_cores
-            < NEAR_LIMIT * self.cores as f64;
+        let has_spare_cpu =
+            self.all_cpu_s() / self.wall_s + self.other_cores < NEAR_LIMIT * self.cores as f64;
         let has_slowed = has_spare_cpu && busy.share > ALWAYS_BUSY && probed.share < NEAR_LIMIT;
-        let has_sped_up = busy.needs_s < probed.needs_s;
-        Some(if has_slowed || has_sped_up { busy } else { probed })
+        // Devices that hold each other up take turns at being busy, so their times add up.
+        let any_busy_s = (self.scratch_busy_s * self.io_threads as f64).min(self.wall_s);
+        Some(match has_slowed {
+            true => busy,
+            false if any_busy_s < probed.needs_s => {
+                self.load(Resource::Scratch, any_busy_s, busy.basis)
+            }
+            false => probed,
+        })
     }
 
     fn advice(&self, bottleneck: Option<Resource>) -> String {
-        let compress = match self.shuffle_bytes >= self.bytes {
-            true => ", or compress the map outputs (--codec lz4)",
-            false => "",
+        let compress = match (self.shuffle_bytes >= self.bytes, self.is_generated) {
+            (true, true) => ", or compress the map outputs (--codec lz4)",
+            (true, false) => ", or compress the map outputs",
+            (false, _) => "",
         };
+        let partitions = if self.is_generated { "--partitions" } else { "partitions" };
         // A tenth is where another pass over the data begins to show.
         let passes = (self.rewritten_bytes > self.bytes / 10.0).then(|| {
             format!(
@@ -209,18 +259,27 @@ impl Figures {
             (None, _) if self.other_cores > self.cores as f64 / 4.0 => {
                 "again, when no other process takes the cores".into()
             }
+            (None, _) if !self.is_generated => {
+                "a --trace to see the waits; the input's own disk is not measured".into()
+            }
+            (Some(Resource::Reducer | Resource::LastMerge), _) if self.is_sort => {
+                "a faster --pipe, if there is one, or faster cores".into()
+            }
             (None, _) => {
                 "more --partitions at once, more --bytes, or a --trace to see the waits".into()
             }
             (Some(Resource::Server), _) if self.is_rate_limited => {
                 format!("a higher --rate on the server{compress}")
             }
+            (Some(Resource::Server), _) if !self.is_generated => {
+                format!("faster servers or a faster link{compress}")
+            }
             (Some(Resource::Server), _) => {
                 format!("a faster machine to serve from (--serve){compress}")
             }
             (Some(Resource::Network), _) => format!(
                 "a faster link, since the server can send {}{compress}",
-                show_rate(self.server_bytes_per_s)
+                show_rate(self.server_bytes_per_s.unwrap_or_default())
             ),
             (Some(Resource::Scratch | Resource::Cores | Resource::Thread), Some(passes)) => passes,
             (Some(Resource::Scratch), None) => format!(
@@ -232,17 +291,32 @@ impl Figures {
             }
             (Some(Resource::Cores), None) => "more cores".into(),
             (Some(Resource::Reducer), _) => {
-                "a cheaper reducer, or more --partitions, since each has its own thread".into()
+                format!("a cheaper reducer, or more {partitions}, since each has its own thread")
             }
             (Some(Resource::LastMerge), _) => {
-                "more --partitions, since each has its own thread, or faster cores".into()
+                format!("more {partitions}, since each has its own thread, or faster cores")
             }
             (Some(Resource::Thread), None) => {
-                "more --threads or --partitions to spread its work, or faster cores".into()
+                "more --threads to spread its work, or faster cores".into()
             }
             (Some(Resource::MemoryCopy), _) => {
                 "more memory channels, or --cores of one NUMA node".into()
             }
+        }
+    }
+}
+
+impl Resource {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cores => "cores",
+            Self::Server => "server",
+            Self::Network => "network",
+            Self::Scratch => "scratch device",
+            Self::Reducer => "reducer",
+            Self::LastMerge => "cutting slabs",
+            Self::Thread => "busiest thread",
+            Self::MemoryCopy => "memory copy",
         }
     }
 }

@@ -20,9 +20,11 @@ fn idle() -> Figures {
         scratch_written_bytes: GB,
         scratch_read_bytes: GB,
         scratch_busy_s: 1.0,
+        io_threads: 1,
+        is_generated: true,
         scratch_rates: rates(2.0 * GB),
-        network_bytes_per_s: 3.0 * GB,
-        server_bytes_per_s: 3.0 * GB,
+        network_bytes_per_s: Some(3.0 * GB),
+        server_bytes_per_s: Some(3.0 * GB),
         memory_copy_bytes_per_s: 10.0 * GB,
         ..Figures::default()
     }
@@ -45,8 +47,8 @@ fn nothing_is_blamed_while_all_is_far_from_its_limit() {
 
 #[test]
 fn a_slow_path_is_the_servers_fault_only_if_it_is_as_slow_at_home() {
-    let slow_path = Figures { network_bytes_per_s: GB / 9.0, ..idle() };
-    let slow_server = Figures { server_bytes_per_s: GB / 8.0, ..slow_path.clone() };
+    let slow_path = Figures { network_bytes_per_s: Some(GB / 9.0), ..idle() };
+    let slow_server = Figures { server_bytes_per_s: Some(GB / 8.0), ..slow_path.clone() };
     assert_verdict(slow_path.clone(), Resource::Network, 90.0, "faster link");
     assert_verdict(Figures { is_loopback: true, ..slow_path }, Resource::Server, 90.0, "--serve");
     assert_verdict(slow_server.clone(), Resource::Server, 90.0, "--codec");
@@ -107,4 +109,20 @@ fn one_thread_or_all_cores_can_be_the_limit() {
         95.0,
         "--serve",
     );
+}
+
+#[test]
+fn two_throttled_drives_that_take_turns_are_blamed_for_all_of_their_time() {
+    let pair =
+        Figures { scratch_rates: rates(GB / 4.5), scratch_busy_s: 4.7, io_threads: 2, ..idle() };
+    assert_verdict(pair.clone(), Resource::Scratch, 90.0, "faster drive");
+    assert_eq!(judge(&Figures { is_scratch_in_ram: true, ..pair }).bottleneck, None);
+}
+
+#[test]
+fn cpu_parts_add_up_although_the_reducers_thread_counts_elapsed_time() {
+    let stage_cpu_s = vec![(StageName::Fetch, 0.5), (StageName::Reducer, 9.0)];
+    let parts = Figures { stage_cpu_s, pipe_cpu_s: 7.0, ..idle() }.cpu_parts();
+    let parts = Vec::from_iter(parts.iter().map(|part| (part.name, part.cpu_s)));
+    assert_eq!(parts, [("pipe", 7.0), ("reducer", 1.5), ("fetch", 0.5)]);
 }

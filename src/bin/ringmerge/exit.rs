@@ -6,6 +6,7 @@
 //! | 1 | The run failed. Nothing was committed. |
 //! | 2 | The call or its settings are wrong. |
 //! | 3 | The result is whole, but something that reports on it could not be written. |
+//! | 4 | `bench --fail-if-slower` has found a result slower than its baseline. |
 //! | 128 + n | Signal n. A closed stdout counts as SIGPIPE, and is as quiet. |
 
 use std::fmt;
@@ -21,6 +22,10 @@ use crate::stdio;
 #[derive(Debug, thiserror::Error)]
 #[error("the result is complete, but reporting on it failed")]
 pub struct AfterCommit;
+
+#[derive(Debug, thiserror::Error)]
+#[error("a result is slower than its baseline")]
+pub struct Slower;
 
 pub fn is_closed_stdout(error: &Error) -> bool {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
@@ -39,6 +44,7 @@ pub fn fail(error: &Error) -> ExitCode {
     }
     warn(format_args!("{error:#}"));
     ExitCode::from(match error {
+        _ if error.is::<Slower>() => 4,
         _ if error.is::<AfterCommit>() => 3,
         _ if error.is::<Usage>() => 2,
         _ => 1,

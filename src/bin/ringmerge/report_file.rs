@@ -1,37 +1,51 @@
-//! The file that `--report` names.
+//! A file that `--report` or `--html` names.
 //!
 //! Invariant: a path that cannot be written is refused before the work starts, and a run that
 //! fails leaves the path as it found it.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::unistd::{AccessFlags, access};
 use ringmerge::job::error::usage;
 
-pub struct ReportFile(PathBuf);
+pub struct ReportFile {
+    flag: &'static str,
+    path: PathBuf,
+}
 
 impl ReportFile {
-    pub fn prepare(path: &Path) -> Result<Self> {
-        let absolute = std::path::absolute(path).context("--report")?;
+    pub fn prepare(flag: &'static str, path: &Path) -> Result<Self> {
+        let absolute = std::path::absolute(path).context(flag)?;
         let writable = match absolute.parent() {
             Some(parent) if !path.exists() => access(parent, AccessFlags::W_OK),
             _ if path.is_dir() => Err(nix::Error::EISDIR),
             _ => access(path, AccessFlags::W_OK),
         };
-        writable.map_err(|error| usage!("--report {}: {}", path.display(), error.desc()))?;
-        Ok(Self(path.into()))
+        writable.map_err(|error| usage!("{flag} {}: {}", path.display(), error.desc()))?;
+        Ok(Self { flag, path: path.into() })
     }
 
-    pub fn write(&self, report: &impl serde::Serialize) -> Result<()> {
-        let write = || {
-            let mut file = BufWriter::new(File::create(&self.0)?);
-            serde_json::to_writer_pretty(&mut file, report)?;
-            writeln!(file)?;
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        self.fill(|file| file.write_all(bytes))
+    }
+
+    pub fn write_json(&self, report: &impl serde::Serialize) -> Result<()> {
+        self.fill(|file| {
+            serde_json::to_writer_pretty(&mut *file, report)
+                .map_err(Into::into)
+                .and_then(|()| writeln!(file))
+        })
+    }
+
+    fn fill(&self, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
+        let fill = || {
+            let mut file = BufWriter::new(File::create(&self.path)?);
+            write(&mut file)?;
             file.flush()
         };
-        write().with_context(|| format!("--report {}", self.0.display()))
+        fill().with_context(|| format!("{} {}", self.flag, self.path.display()))
     }
 }

@@ -52,7 +52,8 @@ impl Reporting {
         uses_terminal: bool,
         work: impl FnOnce(Arc<Console>, Option<&Trace>) -> Result<Report>,
     ) -> Result<()> {
-        let report_file = self.report.as_deref().map(ReportFile::prepare).transpose()?;
+        let report_file =
+            self.report.as_deref().map(|path| ReportFile::prepare("--report", path)).transpose()?;
         let trace = self.trace.as_deref().map(Trace::create).transpose()?;
         let is_watched = io::stderr().is_terminal() && !uses_terminal && !self.quiet;
         let console = Console::new(is_watched);
@@ -63,6 +64,6 @@ impl Reporting {
         if self.verbose || is_watched {
             let _ = write!(BufWriter::new(stdio::stderr()), "{}", Text(&report));
         }
-        report_file.map_or(Ok(()), |file| file.write(&report)).and(traced).context(AfterCommit)
+        report_file.map_or(Ok(()), |file| file.write_json(&report)).and(traced).context(AfterCommit)
     }
 }

@@ -70,7 +70,8 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     // Where this is refused, the server takes fewer connections.
     let _ = setrlimit(Resource::RLIMIT_NOFILE, open_files_max, open_files_max);
 
-    let report = args.report.as_deref().map(ReportFile::prepare).transpose()?;
+    let report =
+        args.report.as_deref().map(|path| ReportFile::prepare("--report", path)).transpose()?;
     let overrides = Overrides {
         define: args.define,
         conf: args.conf,
@@ -95,7 +96,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
 
     writeln!(stdio::stdout(), "ready {}", server.address()).context(Stdout)?;
     interrupt.wait();
-    report.map_or(Ok(()), |report| report.write(&server.stats()))?;
+    report.map_or(Ok(()), |report| report.write_json(&server.stats()))?;
     interrupt.check()
 }
 

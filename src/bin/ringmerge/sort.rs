@@ -26,12 +26,19 @@ Examples:
 #[command(args_override_self = true, disable_help_flag = true, after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    reporting: Reporting,
+}
+
+// What `bench sort` takes too.
+#[derive(Clone, clap::Args)]
+pub struct Flags {
+    #[command(flatten)]
     work: Work,
     /// Print help
     #[arg(long, action = clap::ArgAction::Help)]
     help: Option<bool>,
-    #[command(flatten)]
-    reporting: Reporting,
     #[command(flatten)]
     resources: Resources,
     /// As --memory, but a bare number is KiB, and 25% is a share of the RAM
@@ -42,10 +49,17 @@ pub struct Args {
     temporary_directory: Vec<PathBuf>,
 }
 
+impl Flags {
+    pub fn resolve(self) -> (Work, Resources) {
+        let Self { work, mut resources, buffer_size, temporary_directory, .. } = self;
+        resources.memory = resources.memory.or(buffer_size.into_iter().max());
+        resources.scratch.extend(temporary_directory);
+        (work, resources)
+    }
+}
+
 pub fn run(verb: Verb, args: Args, interrupt: &Interrupt) -> Result<()> {
-    let Args { work, reporting, mut resources, buffer_size, temporary_directory, .. } = args;
-    resources.memory = resources.memory.or(buffer_size.into_iter().max());
-    resources.scratch.extend(temporary_directory);
+    let ((work, resources), reporting) = (args.flags.resolve(), args.reporting);
     reporting.refuse_to_overwrite(work.reading.files.iter().chain(&work.output))?;
     let plan = Plan::new(verb, &work, resources)?;
     if work.pipe.is_none() {

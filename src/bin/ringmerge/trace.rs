@@ -1,7 +1,8 @@
 //! `--trace`: the engine's spans and counters as a timeline, in Chrome's JSON trace format.
 //!
 //! A span is a task that waits by returning, so many share a thread. Each appears twice: as one bar
-//! from its start to its end, and on a thread's track for every stretch that it ran there.
+//! from its start to its end, and on a thread's track for every stretch that it ran there. A span
+//! whose target is `thread` has no bar. A wait has only a bar, under that of the task which waits.
 //!
 //! Invariant: events go to the file as they happen, so memory does not grow with the run, and the
 //! trace of a run that failed is whole. Without the flag no subscriber exists, and a span costs the
@@ -149,7 +150,8 @@ struct Spans(Arc<Timeline>);
 
 /// What is kept with a span that is recorded.
 struct Bar {
-    id: u64,
+    /// `None` if it is shown only on threads.
+    id: Option<u64>,
     /// Its name and fields, as JSON members.
     label: String,
     entered_us: f64,
@@ -164,11 +166,25 @@ impl Spans {
     }
 
     fn edge(&self, phase: char, Bar { id, label, .. }: &Bar) {
+        let Some(id) = id else { return };
         self.0.write(
             phase,
             self.0.now_us(),
             format_args!(r#""cat":"task","id2":{{"local":"{id:#x}"}},{label}"#),
         );
+    }
+}
+
+/// What a user would call a span.
+fn title(name: &str, fields: &Fields) -> String {
+    let field = |name| fields.0.get(name).and_then(Value::as_str);
+    match (field("kind"), field("cause")) {
+        (Some("MemoryToDisk"), _) => "spill".into(),
+        (Some("MemoryToMemory"), _) => "merge in memory".into(),
+        (Some("DiskToDisk"), _) => "merge on disk".into(),
+        (Some("Final"), _) => "final merge".into(),
+        (_, Some(cause)) => format!("wait for {cause}"),
+        _ => name.into(),
     }
 }
 
@@ -179,17 +195,25 @@ impl Layer<Registry> for Spans {
         }
         let mut fields = Fields::default();
         attributes.record(&mut fields);
-        let name = match (attributes.metadata().name(), fields.0.get("kind")) {
-            (name, Some(Value::String(kind))) => format!("{name} {kind}"),
-            (name, _) => name.into(),
-        };
+        let (metadata, span) = (attributes.metadata(), context.span(id).expect("the span is open"));
+        let new_id = || self.0.spans.fetch_add(1, Relaxed);
+        // Bars with one id share a track, and nest.
+        let task_id = || span.parent()?.extensions().get::<Bar>()?.id;
         let bar = Bar {
-            id: self.0.spans.fetch_add(1, Relaxed),
-            label: format!(r#""name":{},"args":{}"#, json!(name), json!(fields.0)),
+            id: match (metadata.target(), metadata.name()) {
+                ("thread", _) => None,
+                (_, "wait") => Some(task_id().unwrap_or_else(new_id)),
+                _ => Some(new_id()),
+            },
+            label: format!(
+                r#""name":{},"args":{}"#,
+                json!(title(metadata.name(), &fields)),
+                json!(fields.0)
+            ),
             entered_us: 0.0,
         };
         self.edge('b', &bar);
-        context.span(id).expect("the span is open").extensions_mut().insert(bar);
+        span.extensions_mut().insert(bar);
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, Registry>) {

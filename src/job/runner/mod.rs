@@ -17,7 +17,7 @@ mod watch;
 
 pub use partition_log::PartitionLog;
 pub use partition_report::{PartitionReport, Sums};
-pub use plan::{Plan, ReducerName, Work, host};
+pub use plan::{Plan, ReducerName, Selection, Servers, Work, host};
 pub use report::Report;
 pub(crate) use report::Stopwatch;
 pub use rerun::with_reruns;

@@ -124,6 +124,19 @@ pub enum Reducer {
     Pipe(Box<Pipe>),
 }
 
+impl Reducer {
+    /// `None` for a Streaming reducer.
+    pub fn name(&self) -> Option<ReducerName> {
+        match self {
+            Self::Identity => Some(ReducerName::Identity),
+            Self::Null => Some(ReducerName::Null),
+            Self::Count => Some(ReducerName::Count),
+            Self::Sum(_) => Some(ReducerName::Sum),
+            Self::Pipe(_) => None,
+        }
+    }
+}
+
 pub struct Servers {
     pub hosts: Vec<String>,
     pub secret: Vec<u8>,

@@ -52,6 +52,20 @@ pub enum Io {
 }
 
 impl Resources {
+    /// These settings, and those of `other` where these are at their defaults.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            memory: self.memory.or(other.memory),
+            scratch: if self.scratch.is_empty() { other.scratch } else { self.scratch },
+            scratch_limit: self.scratch_limit.or(other.scratch_limit),
+            merge_factor: self.merge_factor.or(other.merge_factor),
+            threads: self.threads.or(other.threads),
+            cores: self.cores.or(other.cores),
+            io: if self.io == Io::Auto { other.io } else { self.io },
+            sqpoll: self.sqpoll || other.sqpoll,
+        }
+    }
+
     pub fn memory_bytes(&self) -> u64 {
         self.memory.unwrap_or_else(NodeBuilder::default_memory)
     }

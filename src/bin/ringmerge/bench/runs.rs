@@ -1,69 +1,79 @@
 //! Takes the timed runs of each point, under the instruments that the flags ask for.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::ProgressBar;
 use parking_lot::Mutex;
-use ringmerge::bench::measure::{Bench, Trial};
+use ringmerge::bench::measure::{Point, Trial};
+use ringmerge::bench::noise::Enough;
 use ringmerge::bench::report::Measurement;
-use ringmerge::bench::sweep::Point;
+use ringmerge::bench::sweep::{Swept, label};
 use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::parallel;
 
+use super::flags::Runs;
 use super::perf::PerfControl;
-use super::series::{HistogramLog, Intervals, Reading};
+use super::series::{HistogramLog, Intervals, Reading, TrafficLog};
+use crate::progress;
 use crate::trace::{self, Trace};
 
 pub struct TimedRuns<'a> {
-    pub repeat: usize,
-    /// Replaces `repeat`.
-    pub duration: Option<Duration>,
-    pub interval: Option<Duration>,
+    enough: Enough,
+    interval: Option<Duration>,
+    samples_traffic: bool,
     pub trace: Option<Trace>,
-    pub histograms: Option<HistogramLog>,
-    pub perf: Option<PerfControl>,
+    histograms: Option<HistogramLog>,
+    perf: Option<PerfControl>,
     pub status: ProgressBar,
-    pub interrupt: &'a Interrupt,
+    interrupt: &'a Interrupt,
 }
 
-impl TimedRuns<'_> {
-    /// After a signal, gives the points that have at least one finished run, if there are any.
-    pub fn measure(&mut self, mut bench: Bench, points: Vec<Point>) -> Result<Vec<Measurement>> {
-        let mut results = Vec::new();
-        for point in points {
-            let swept = point.swept.clone();
-            let label: String =
-                swept.iter().map(|(name, value)| format!("{name}={value} ")).collect();
-            self.status.set_message(format!("{label}warm-up"));
-            let mut trial = match self.interrupt.check().and_then(|()| bench.warm_up(point)) {
-                Err(_) if self.interrupt.check().is_err() => break,
-                trial => trial?,
-            };
-            self.take(&mut trial, &swept, &label)?;
-            results.extend(trial.finish()?);
+impl<'a> TimedRuns<'a> {
+    pub fn new(flags: &Runs, interrupt: &'a Interrupt) -> Result<Self> {
+        Ok(Self {
+            enough: match (flags.repeat, flags.duration) {
+                (Some(runs), _) => Enough::Runs(runs.get()),
+                (_, Some(time)) => Enough::Time(time),
+                _ => Enough::Steady,
+            },
+            interval: flags.interval,
+            samples_traffic: flags.html.is_some(),
+            status: progress::bar("{msg}", None),
+            interrupt,
+            trace: flags.trace.as_deref().map(Trace::create).transpose()?,
+            histograms: flags.histogram_log.as_deref().map(HistogramLog::create).transpose()?,
+            perf: PerfControl::open(&flags.perf_control)?,
+        })
+    }
+
+    /// Returns `None` if a signal came before a timed run had finished.
+    pub fn measure(&mut self, point: Point) -> Result<Option<Measurement>> {
+        let swept = point.swept.clone();
+        self.status.set_message(format!("{} warm-up", label(&swept)).trim().to_owned());
+        let mut trial = point.warm_up()?;
+        let (node, mut log) = (trial.node(), TrafficLog::start());
+        match self.samples_traffic {
+            true => parallel::sampling(
+                TrafficLog::PERIOD,
+                || log.sample(&node),
+                || self.take(&mut trial, &swept),
+            )?,
+            false => self.take(&mut trial, &swept)?,
         }
-        if results.is_empty() {
-            self.interrupt.check()?;
-        }
-        Ok(results)
+        Ok(trial.finish()?.map(|result| Measurement { traffic: log.samples, ..result }))
     }
 
     /// Runs until there are enough runs, or a signal comes.
-    fn take(
-        &mut self,
-        trial: &mut Trial,
-        swept: &BTreeMap<String, String>,
-        label: &str,
-    ) -> Result<()> {
+    fn take(&mut self, trial: &mut Trial, swept: &Swept) -> Result<()> {
         let node = &*trial.node();
         let (started, runs_done) = (Instant::now(), AtomicUsize::new(0));
         // Set if the reader of the lines has gone, which ends a `--duration` of hours.
         let stdout_error = Mutex::new(None);
         let timed_runs = || loop {
-            let name = format!("{label}run {}", runs_done.load(Relaxed) + 1);
+            let name =
+                format!("{} run {}", label(swept), runs_done.load(Relaxed) + 1).trim().to_owned();
             self.status.set_message(name.clone());
             let before = Reading::of(node);
             self.perf.as_mut().map(|perf| perf.send("enable")).transpose()?;
@@ -78,7 +88,7 @@ impl TimedRuns<'_> {
             }
             runs_done.store(runs, Relaxed);
             stdout_error.lock().take().map_or(Ok(()), Err)?;
-            if self.duration.map_or(runs == self.repeat, |duration| started.elapsed() >= duration) {
+            if self.enough.is_reached(runs, started.elapsed(), || trial.times().noise()) {
                 return Ok(());
             }
         };

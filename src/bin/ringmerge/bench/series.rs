@@ -1,4 +1,4 @@
-//! Figures over time: the lines of `--interval`, and the log of `--histogram-log`.
+//! Figures over time: the lines of `--interval`, the log of `--histogram-log`, and the traffic for `--html`.
 //!
 //! Invariant: each entry covers what happened since the one before, so the entries add up to the
 //! report's totals.
@@ -7,12 +7,13 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use hdrhistogram::Histogram;
 use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
+use ringmerge::bench::report::Traffic;
 use ringmerge::job::error::{Stdout, usage};
 use ringmerge::report::Percentiles;
 use ringmerge::{Node, Snapshot};
@@ -87,6 +88,30 @@ impl<'a> Intervals<'a> {
         });
         self.previous = now;
         writeln!(stdio::stdout(), "{line}").context(Stdout)
+    }
+}
+
+/// A node's traffic. Old samples are thinned out, so that they stay few.
+pub struct TrafficLog {
+    started: Instant,
+    pub samples: Vec<Traffic>,
+}
+
+impl TrafficLog {
+    pub const PERIOD: Duration = Duration::from_millis(50);
+
+    pub fn start() -> Self {
+        Self { started: Instant::now(), samples: vec![Traffic { elapsed_s: 0.0, bytes: [0; 3] }] }
+    }
+
+    pub fn sample(&mut self, node: &Node) {
+        const SAMPLES_MAX: usize = 1 << 16;
+        if self.samples.len() == SAMPLES_MAX {
+            self.samples = self.samples.iter().copied().step_by(2).collect();
+        }
+        let Snapshot { io, scratch, .. } = node.snapshot();
+        let bytes = [io.network_bytes, scratch.written_bytes, scratch.read_bytes];
+        self.samples.push(Traffic { elapsed_s: self.started.elapsed().as_secs_f64(), bytes });
     }
 }
 

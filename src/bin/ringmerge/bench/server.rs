@@ -2,6 +2,7 @@
 //!
 //! Invariant: a child server goes when its parent does, even if that is killed.
 
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::process::{Child, Command, Stdio};
@@ -10,7 +11,6 @@ use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::{Signal, kill};
 use nix::time::ClockId;
 use nix::unistd::Pid;
-use ringmerge::bench::offer::Ticket;
 use ringmerge::bench::served::Served;
 use ringmerge::bench::workload::WorkloadFlags;
 use ringmerge::job::error::{Stdout, usage};
@@ -23,6 +23,7 @@ use crate::{progress, stdio};
 /// Serves until a signal comes. Prints the other end's command once it can be run.
 pub fn serve(
     address: &str,
+    token: Option<String>,
     flags: &WorkloadFlags,
     tuning: &Tuning,
     interrupt: &Interrupt,
@@ -32,7 +33,8 @@ pub fn serve(
     TcpListener::bind(address).map_err(cannot_listen)?;
     let bar = progress::bytes_bar("generating", Some(flags.resolve(tuning).0.bytes));
     let on_progress = move |bytes| bar.inc(bytes);
-    let served = Served::start(address, flags, tuning, interrupt, on_progress, cannot_listen)?;
+    let served =
+        Served::start(address, token, flags, tuning, interrupt, on_progress, cannot_listen)?;
     let (address, token) = (public_address(served.server.address())?, &served.token);
     writeln!(stdio::stdout(), "ringmerge bench --from {address} --token {token}")
         .context(Stdout)?;
@@ -44,7 +46,7 @@ pub fn serve(
 pub fn serve_parent(flags: &WorkloadFlags, tuning: &Tuning, interrupt: &Interrupt) -> Result<()> {
     // A parent that died before this has closed the pipe, and then printing the command fails.
     nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?;
-    serve("127.0.0.1:0", flags, tuning, interrupt)
+    serve("127.0.0.1:0", None, flags, tuning, interrupt)
 }
 
 fn public_address(address: SocketAddr) -> Result<String> {
@@ -55,36 +57,36 @@ fn public_address(address: SocketAddr) -> Result<String> {
     Ok(format!("{}:{}", machine.nodename().display(), address.port()))
 }
 
-/// This executable again, with the same flags, serving on loopback.
+/// This executable again, serving on loopback.
 pub struct LocalServer {
+    pub address: String,
+    pub token: String,
     child: Child,
     /// Dropped before the child is reaped, so that it never signals an id that was reused.
     hook: Option<Hook>,
 }
 
 impl LocalServer {
-    /// Returns once the workload is generated.
-    pub fn start(interrupt: &Interrupt) -> Result<(Ticket, Self)> {
-        let mut arguments = std::env::args_os().skip(1);
+    /// Returns once the workload that these flags of `bench` describe is generated.
+    pub fn start(flags: &[OsString], interrupt: &Interrupt) -> Result<Self> {
         let mut child = Command::new(std::env::current_exe()?)
-            .args(arguments.next())
-            .arg("--serve-parent")
-            .args(arguments)
+            .args(["bench", "--serve-parent"])
+            .args(flags)
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .spawn()
             .context("cannot start the server's process")?;
         let (stdout, pid) = (child.stdout.take().expect("it is piped"), pid_of(&child));
         let hook = Some(interrupt.on_signal(move || _ = kill(pid, Signal::SIGTERM)));
-        let mut server = Self { child, hook };
+        let mut server = Self { address: String::new(), token: String::new(), child, hook };
 
         let mut command = String::new();
         BufReader::new(stdout).read_line(&mut command)?;
         if let [.., "--from", address, "--token", token] =
             command.split_whitespace().collect::<Vec<_>>()[..]
         {
-            let (address, token) = (address.into(), token.into());
-            return Ok((Ticket { address, token }, server));
+            (server.address, server.token) = (address.into(), token.into());
+            return Ok(server);
         }
         // The child has said why.
         server.hook = None;
