@@ -1,7 +1,7 @@
 //! Holds the map outputs that the caller is still writing.
 //!
-//! Invariant: between two calls, all of a draft's memory can be taken from it. So a writer that is idle,
-//! or whose reduce has stopped, holds up nobody, and any number can be open.
+//! Invariant: between two writes, all of a draft's memory can be reclaimed. So a writer that is
+//! idle, or whose reduce has stopped, blocks nothing else, and any number of writers can be open.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -15,7 +15,7 @@ use crate::memory::{PagePool, Use};
 use crate::report::{Meter, Wait};
 use crate::task::Stage;
 
-/// One is filled while the other is written.
+/// One page is filled while the other is written to scratch.
 const WRITER_PAGES: u64 = 2;
 const SPILL_PAGES: u64 = 4;
 
@@ -23,7 +23,7 @@ type Shared = async_lock::Mutex<Body>;
 
 #[derive(Default)]
 struct Body {
-    /// What comes before the spool's bytes.
+    /// The part of the map output that precedes the spool's bytes.
     pieces: VecDeque<Piece>,
     spool: Option<Spool>,
 }
@@ -36,7 +36,7 @@ impl Body {
     }
 }
 
-/// The drafts of one reduce that have had memory.
+/// The drafts of one reduce that have been written to, and so may hold memory.
 pub(crate) struct Drafts {
     /// `None` once the reduce wants no more maps.
     bodies: Mutex<Option<Vec<Weak<Shared>>>>,
@@ -52,7 +52,8 @@ impl Drafts {
         &self.stage.meter
     }
 
-    /// The first draft starts the task that looks after them all.
+    /// Registers a new draft. The first call starts the task that spills drafts on demand, and
+    /// frees them all when the reduce wants no more maps.
     fn add(self: &Arc<Self>, feed: &Feed, intake: &Arc<Intake>) -> Arc<Shared> {
         let (body, mut bodies) = (Arc::default(), self.bodies.lock());
         let Some(list) = &mut *bodies else { return body };
@@ -85,7 +86,8 @@ impl Drafts {
         body
     }
 
-    /// A body that is locked is emptied by its writer, who calls this after each write.
+    /// Frees `body` if the reduce wants no more maps. A locked body is skipped: its writer calls
+    /// this again after each write.
     fn empty_if_closed(&self, body: &Shared) {
         let is_closed = self.bodies.lock().is_none();
         if is_closed && let Some(mut body) = body.try_lock() {
@@ -95,7 +97,7 @@ impl Drafts {
 
     async fn spill_largest(&self, intake: &Intake) -> Result<()> {
         let bodies = Vec::from_iter(self.bodies.lock().iter().flatten().filter_map(Weak::upgrade));
-        // One that is being written to is likely to be large.
+        // A locked draft is being written to, so it is likely to be large.
         let size =
             |body: &Arc<Shared>| body.try_lock().map_or(u64::MAX, |body| body.resident_bytes());
         let largest =
@@ -131,7 +133,7 @@ impl Drop for AfterWrite<'_> {
     }
 }
 
-/// One map output's bytes so far. Its calls are for work under [`Feed::guard`].
+/// One map output's bytes so far. Call its async methods only under [`Feed::guard`].
 pub(super) struct Draft {
     drafts: Arc<Drafts>,
     body: Option<Arc<Shared>>,
@@ -156,7 +158,7 @@ impl Draft {
         let _after = AfterWrite(&self.drafts, shared);
         let mut body = shared.lock().await;
         if body.spool.is_none() {
-            // What this waits for may have to be taken from this very draft.
+            // Unlock first: the pages awaited below may have to come from spilling this draft.
             drop(body);
             let (meter, account) = (self.drafts.meter(), &intake.account);
             let charge = meter.wait(Wait::Pages, account.data(WRITER_PAGES, |_| true)).await;
@@ -175,7 +177,7 @@ impl Draft {
         Ok(())
     }
 
-    /// Appends `last`, and returns where the whole is.
+    /// Appends `last`, and returns the pieces of the whole map output.
     pub async fn finish(&mut self, last: &[u8], feed: &Feed) -> Result<VecDeque<Piece>> {
         let intake = feed.intake().await;
         if self.body.is_none()

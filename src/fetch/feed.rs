@@ -21,14 +21,15 @@ use crate::task::queue::Sender;
 
 pub(crate) const MAPS_MAX: u32 = 1 << 24;
 
-/// A map that is done.
+/// A map output on its way to the planner, or the notice that a map was skipped.
 pub(crate) struct Arrival {
     pub map: u32,
     /// `None` if it has no records.
     pub segment: Option<Segment>,
     /// Hadoop's `partLength` and `rawLength`, or `None` if the map was skipped.
     pub sizes: Option<(u64, u64)>,
-    /// Whether it is read in one pass. `None` if the caller has supplied it.
+    /// `Ok` if the map output is read in one pass, or else why it was staged. `None` if there was
+    /// no choice to make, as for the caller's own records.
     pub route: Option<Result<(), Staged>>,
 }
 
@@ -41,7 +42,7 @@ pub(crate) struct Intake {
     pub transit: PagePool,
     pub packer: Packer,
     pub gate: Arc<Gate>,
-    /// Decided once, for all of the caller's streams.
+    /// Whether the caller's streams are staged. Decided once for all of them.
     pub stages_streams: OnceLock<bool>,
 }
 
@@ -55,7 +56,8 @@ pub(crate) struct Feed {
     pub roster: Arc<Roster>,
     /// Set when the caller first asks for the result.
     pub is_read: Arc<OnceCell<()>>,
-    /// Told when the reduce owes memory and the planner has nothing to spill. It closes after the last map.
+    /// Receives a message when the reduce must give memory back and the planner has nothing to
+    /// spill. Closes after the last map.
     pub reclaims: async_channel::Receiver<()>,
     /// The reduce's shuffle, if its job has one.
     #[cfg(feature = "net")]
@@ -72,7 +74,8 @@ impl Feed {
         no_longer_wanted.or(self.signal.guard(work)).await
     }
 
-    /// Stops fetching a map that comes another way, so that a bad host cannot fail the reduce over it.
+    /// Stops fetching a map that comes another way, so that a bad host cannot fail the reduce over
+    /// it.
     #[cfg_attr(not(feature = "net"), expect(unused_variables))]
     pub fn stop_fetching(&self, map: u32) {
         #[cfg(feature = "net")]

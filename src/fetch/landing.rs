@@ -16,10 +16,11 @@ use crate::report::{Meter, Wait};
 
 pub(super) const CHECKSUM_BYTES: u64 = 4;
 
-/// No length that has not been verified counts for more, so that sums of them never overflow.
+/// Unverified lengths are capped at this, so that their sums never overflow.
 pub(super) const LENGTH_BYTES_MAX: u64 = 1 << 44;
 
-/// A compressed output up to this size is kept decoded: that is less than its decoder would take.
+/// A compressed map output up to this size is kept decoded, which takes less memory than its
+/// decoder would.
 pub(super) const DECODED_BYTES_MAX: u64 = 64 << 10;
 
 /// Why a map output was not taken.
@@ -61,14 +62,14 @@ impl From<IndexEntry> for Lengths {
 }
 
 impl Lengths {
-    /// The lengths of an encrypted segment, less what comes before it.
+    /// The lengths of an encrypted segment without its cipher prefix.
     pub(super) fn without_prefix(self) -> Result<Self, Refusal> {
         let less =
             |bytes: u64| bytes.checked_sub(CIPHER_PREFIX_BYTES as u64).ok_or_else(|| self.damage());
         Ok(Self { stored_bytes: less(self.stored_bytes)?, raw_bytes: less(self.raw_bytes)? })
     }
 
-    /// The bytes before the checksum.
+    /// The length of the body: the stored bytes before the checksum.
     pub(super) fn body_bytes(self, codec: Codec) -> Result<u64, Refusal> {
         let body_bytes = self.stored_bytes.checked_sub(CHECKSUM_BYTES).filter(|&bytes| bytes > 0);
         body_bytes
@@ -83,7 +84,7 @@ impl Lengths {
         })
     }
 
-    /// Describes a body that starts with `head`.
+    /// Makes the arrival for a body that is held in `pieces` and starts with `head`.
     pub(super) fn arrival(
         self,
         map: u32,
@@ -105,14 +106,15 @@ impl Lengths {
 
 pub(super) struct Landing {
     map: u32,
-    /// The page being filled. Even a full one stays here until more comes.
+    /// The page being filled. A full page stays here until more bytes come.
     page: Option<Page>,
-    /// How much of that page is in `page_hasher`. Its checksum serves again if it goes to scratch.
+    /// How much of `page` is in `page_hasher`. The page's checksum is reused if the page goes to
+    /// scratch.
     hashed_bytes: usize,
     page_hasher: Hasher,
-    /// Of the pages before it.
+    /// The checksum of the pages before `page`.
     hasher: Hasher,
-    /// The start of the body, once its first page has left.
+    /// The start of the body, saved when its first page goes to the spool.
     head: Option<Vec<u8>>,
     /// Decrypts the body and then its checksum.
     key_stream: Option<KeyStream>,
@@ -122,8 +124,9 @@ pub(super) struct Landing {
 }
 
 impl Landing {
-    /// For a body whose length is known. Unless it may go to scratch as it is, this waits until
-    /// there is room for all of it: so whoever waits holds no memory that another could be waiting for.
+    /// Starts to receive a body of known length. Unless the body may be spilled as it is, this
+    /// first waits until there is room for all of it. So a waiting task holds no memory that
+    /// another task could be waiting for.
     pub async fn sized(intake: Arc<Intake>, map: u32, body_bytes: u64, meter: &Meter) -> Self {
         let pages =
             body_bytes.div_ceil(intake.rules.limits.page_bytes - Page::TRAILER_BYTES as u64);
@@ -188,7 +191,8 @@ impl Landing {
         Ok(())
     }
 
-    /// Has `read_exact` fill what is left of a page, or `left_bytes` of it. Returns how much that was.
+    /// Has `read_exact` fill what is left of a page, or `left_bytes` of it. Returns how much that
+    /// was.
     pub async fn read_page(
         &mut self,
         left_bytes: u64,
@@ -202,7 +206,8 @@ impl Landing {
         Ok(len as u64)
     }
 
-    /// Ends a body that is not empty. `checksum` is what followed it, if it ever left this process.
+    /// Ends a body that is not empty, and verifies it against `checksum`. That is `None` for a body
+    /// that never left this process.
     pub async fn finish(
         mut self,
         lengths: Lengths,
@@ -268,8 +273,9 @@ impl Landing {
     }
 }
 
-/// Copies a small body into shared pages, once a spill has made room. It gives up if others lack transit
-/// pages meanwhile, since what could be spilled may be waiting for the one that this body is in.
+/// Copies a small body into shared pages, waiting for a spill to make room if necessary. Returns
+/// `None` if other tasks run out of transit pages meanwhile: the data that could be spilled may be
+/// waiting for the transit page that holds this body.
 async fn pack(body: &[u8], intake: &Intake) -> Option<Vec<Bytes>> {
     if let Some(slices) = intake.packer.pack(body, || intake.account.try_data(1)) {
         return Some(slices);
@@ -278,7 +284,8 @@ async fn pack(body: &[u8], intake: &Intake) -> Option<Vec<Bytes>> {
     intake.packer.pack(body, || Some(charge))
 }
 
-/// This never waits, so each thread has one decoder at most, and it touches only a few pages.
+/// Decompresses a small body in one call. This never waits, so each thread has at most one such
+/// decoder, and that touches only a few pages of memory.
 pub(super) fn decode_small(
     mut body: &[u8],
     lengths: Lengths,

@@ -1,7 +1,7 @@
 //! Loads map outputs that are on this machine: files, and buffers that the caller hands over.
 //!
-//! A staged file is read once to verify it. What memory has no room for stays where it is, and is read
-//! again by the merge. A file that is read in one pass is only opened here.
+//! A staged file is read once to verify it. What memory has no room for stays where it is, and is
+//! read again by the merge. A file that is read in one pass is only opened here.
 
 use std::fs::File;
 use std::io;
@@ -29,7 +29,8 @@ use crate::report::{Latency, Meter, Staged};
 /// How much is loaded before other tasks get a turn.
 const TURN_BYTES: usize = 4 << 20;
 
-/// The most that a reader may hold while it is staged, since no charge covers that.
+/// A pulled run is staged only if its reader's state is at most this large, because no charge
+/// covers that state during staging.
 const STAGED_STATE_BYTES_MAX: u64 = 512 << 10;
 
 /// A map output that needs no network.
@@ -40,13 +41,14 @@ pub(crate) enum Local {
     FileRange(PathBuf, IndexEntry),
     /// A segment and its raw length.
     Buffer(Bytes, u64),
-    /// A run.
+    /// A run that is produced as it is read.
     #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     Pulled(Box<Pulled>),
     Skipped,
 }
 
-/// The body of a loading task. `open_files` bounds the files that are merged in place, through `disks`.
+/// The body of a loading task. `open_files` bounds the files that are merged in place, through
+/// `disks`.
 pub(crate) async fn load_all(
     queue: Receiver<(u32, Local)>,
     feed: Feed,
@@ -218,7 +220,8 @@ impl Loader<'_> {
         if hasher.finalize().to_be_bytes() != checksum[..] {
             return Err(Refusal::Damaged(Damage::Checksum));
         }
-        // A record that lies whole in a block is not held to the size limit, so no block is larger.
+        // The size limit is not checked for a record that lies whole in a block, so no block may be
+        // larger than the limit.
         let blocks = bytes.chunks(self.intake.rules.limits.record_bytes_max as usize);
         let pieces = blocks.map(|block| Piece::Buffer(bytes.slice_ref(block))).collect();
         Ok(lengths.arrival(self.map, codec, &bytes, pieces))
@@ -244,7 +247,8 @@ impl Loader<'_> {
         landing.finish(lengths, Some(*checksum)).await
     }
 
-    /// Stages a run that is smaller than the pages that it would be read through.
+    /// Stages the run if it is smaller than the pages needed to read it. Otherwise the merge reads
+    /// it in one pass.
     async fn pulled(&self, mut pulled: Box<Pulled>) -> Result<Arrival> {
         let (map, layout) = (self.map, Layout::Run { is_compressed: false });
         let is_small = pulled.expected_bytes <= 2 * self.intake.rules.limits.page_bytes;

@@ -1,8 +1,8 @@
 //! Brings map outputs into a reduce: from shuffle servers, local files and the caller.
 //!
-//! Invariant: a staged map output reaches the planner only whole and with its checksum verified. What
-//! a failed attempt had received is freed by dropping its [`Landing`]. One that is to be read in
-//! [one pass](OnePass) reaches the planner unread, as an open file or connection.
+//! Invariant: a staged map output reaches the planner only whole and with its checksum verified.
+//! What a failed attempt had received is freed by dropping its [`Landing`]. A map output that is to
+//! be read in [one pass](OnePass) reaches the planner unread, as an open file or connection.
 
 mod draft;
 mod feed;

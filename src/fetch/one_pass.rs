@@ -14,10 +14,11 @@ use crate::memory::Room;
 use crate::plan::Policy;
 use crate::report::Staged;
 
-/// How much of a map output tells the size of its decoder.
+/// How many leading bytes of a map output are needed to size its decoder.
 pub(super) const HEAD_BYTES: usize = 32;
 
-/// The socket buffers of one reduce add up to this at most: what 200 Gbit/s has in flight over 20 ms.
+/// The socket buffers of one reduce add up to this at most: what 200 Gbit/s has in flight over 20
+/// ms.
 const SOCKETS_BYTES_MAX: u64 = 512 << 20;
 
 /// Whether a reduce merges map outputs as it reads them from files and servers.
@@ -31,29 +32,30 @@ pub enum OnePass {
     /// Every map output is staged.
     #[default]
     Never,
-    /// Those that are larger than the buffers that it takes, as far as memory and descriptors allow.
-    /// Where the network or a server makes staging the better way, the reduce soon fails with
-    /// [`Error::Congested`](crate::Error::Congested) or [`Error::ServerFull`](crate::Error::ServerFull).
+    /// A map output is read in one pass if it is larger than the buffers needed for that, as far as
+    /// memory and descriptors allow. Where the network or a server makes staging the better way,
+    /// the reduce soon fails with [`Error::Congested`](crate::Error::Congested) or
+    /// [`Error::ServerFull`](crate::Error::ServerFull).
     Auto,
-    /// Small ones too.
+    /// Like `Auto`, but small map outputs are read in one pass too.
     Always,
 }
 
-/// One reduce's count of its one-pass inputs.
+/// Decides which of a reduce's map outputs are read in one pass, and counts them.
 pub(crate) struct Gate {
     pub(super) mode: OnePass,
     descriptors: Arc<Semaphore>,
     admitted: Arc<AtomicUsize>,
-    /// How many map outputs have been turned away.
+    /// How many map outputs were refused one pass, and so are staged.
     staged: AtomicUsize,
     /// The servers to which a connection is being held.
     #[cfg_attr(not(feature = "net"), expect(dead_code))]
     hosts: Mutex<HashSet<Arc<str>>>,
-    /// Set once one of those has refused another connection.
+    /// Set once a server in `hosts` has refused another connection.
     server_is_full: OnceCell<()>,
 }
 
-/// The right to read one map output in one pass. Dropping it lets another have its place.
+/// Permission to read one map output in one pass. Dropping it frees its place for another.
 pub(super) struct Pass {
     pub descriptor: SemaphoreGuardArc,
     /// What the kernel may buffer for its connection.
@@ -65,7 +67,7 @@ pub(super) struct Pass {
 pub(super) struct Place(Option<Arc<AtomicUsize>>);
 
 impl Place {
-    /// The map output has gone to the planner, and counts for good.
+    /// Keeps the place taken permanently, because the map output goes to the planner.
     pub fn keep(mut self) {
         self.0 = None;
     }
@@ -83,7 +85,8 @@ impl Gate {
         Self { mode, descriptors, admitted, staged, hosts, server_is_full }
     }
 
-    /// The first check, which needs only a map output's length. Returns the size of its socket buffer.
+    /// The first check, which needs only a map output's length. Returns the size of its socket
+    /// buffer.
     pub(super) fn consider(
         &self,
         body_bytes: u64,
@@ -153,7 +156,8 @@ impl Gate {
 
 #[cfg(feature = "net")]
 impl Gate {
-    /// Whether the next map output may well take its connection with it, and so should be asked for alone.
+    /// Whether the next map output is likely to be read in one pass. It would then keep its
+    /// connection, so it should be requested alone.
     pub(super) fn expects_one_pass(&self) -> bool {
         self.mode != OnePass::Never
             && !self.server_is_full.is_initialized()
@@ -168,7 +172,8 @@ impl Gate {
         self.hosts.lock().insert(Arc::clone(host));
     }
 
-    /// A host has turned a request away. If connections to it are being held, they may be the reason.
+    /// Notes that `host` refused a request. If the reduce holds connections to that host, they may
+    /// be the reason, so the server is taken to be full.
     pub(super) async fn note_refusal(&self, host: &str) {
         if self.hosts.lock().contains(host) {
             let _ = self.server_is_full.set(()).await;

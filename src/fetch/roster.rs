@@ -13,7 +13,7 @@ pub(crate) struct Roster {
 
 #[derive(Default)]
 struct State {
-    /// Those that have come, or may still.
+    /// For each map, how many copies have arrived or may still arrive.
     copies: HashMap<u32, u32>,
     abandoned: BTreeSet<u32>,
 }
@@ -25,7 +25,8 @@ impl Roster {
         state.abandoned.remove(&map);
     }
 
-    /// A copy will not come. If it `is_abandoned`, the caller may not know that.
+    /// Notes that a copy of `map` will not come. `is_abandoned` means that the caller may be
+    /// unaware.
     pub fn remove(&self, map: u32, is_abandoned: bool) {
         let mut state = self.state.lock();
         let copies = state.copies.get_mut(&map).expect("the copy was added");

@@ -1,4 +1,4 @@
-//! Brings in an input that the caller's code supplies. A short one becomes a segment like any other.
+//! Loads a supply: an input that the caller's code produces. A short supply is staged whole.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,10 +16,11 @@ use crate::supply::Supply;
 /// An input that ends within this many bytes needs no buffers in the merge.
 const PROBE_BYTES: u64 = 16 << 10;
 
-/// A stream that is staged is read through twice this much, outside the budget, as a writer's records are.
+/// Staging a stream takes two buffers of this size. Like a writer's buffer, they are outside the
+/// budget.
 const STAGING_BYTES: usize = 8 << 10;
 
-/// Nothing is pulled before the reader asks.
+/// Loads `supply` and delivers it. Nothing is pulled until the caller first asks for the result.
 pub(crate) async fn load_supply(map: u32, supply: Supply, feed: Feed, drafts: Arc<Drafts>) {
     let work = async {
         feed.is_read.wait().await;
@@ -40,8 +41,8 @@ fn probe_bytes(intake: &Intake) -> u64 {
     PROBE_BYTES.min(intake.rules.limits.page_bytes / 2)
 }
 
-/// Whether the planner would merge some of so many supplies first. It would then read those to their ends
-/// and none of the others, which never ends if one producer feeds them all.
+/// Whether `maps` supplies are too many for one merge. The planner would then read some supplies to
+/// their ends before it reads the others, which deadlocks if one producer feeds them all.
 fn has_too_many(maps: u64, intake: &Intake) -> bool {
     let (Intake { rules, policy, .. }, room) = (intake, intake.account.room());
     let each_bytes =
@@ -53,7 +54,7 @@ fn has_too_many(maps: u64, intake: &Intake) -> bool {
 async fn stage(map: u32, mut supply: Supply, mut draft: Draft, feed: &Feed) -> Result<Arrival> {
     tracing::trace!(reason = "the streams are too many, and are staged");
     let buffers = Buffers::new(STAGING_BYTES);
-    // A page holds many of a slow stream's small parts.
+    // Batches a slow stream's small parts into larger writes.
     let mut gathered = Vec::new();
     while let Some((bytes, _)) = supply.next(|| buffers.take(STAGING_BYTES), None).await? {
         if gathered.len() + bytes.len() > STAGING_BYTES {
@@ -65,7 +66,8 @@ async fn stage(map: u32, mut supply: Supply, mut draft: Draft, feed: &Feed) -> R
     Ok(staged(map, draft.finish(&gathered, feed).await?))
 }
 
-/// Stages the first bytes. They are outside the budget meanwhile, so they are pulled only once it has room.
+/// Stages the supply's first bytes. They are outside the budget until they are copied to a page, so
+/// they are pulled only once the budget has room.
 async fn probe(map: u32, mut supply: Supply, intake: &Intake) -> Result<Arrival> {
     let Intake { account, packer, .. } = intake;
     drop(account.data(1, |_| true).await);

@@ -1,4 +1,5 @@
-//! Map outputs that the caller writes on its own thread or task, at the pace that the reduce allows.
+//! Map outputs that the caller writes on its own thread or task, at the pace that the reduce
+//! allows.
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,21 +15,21 @@ use crate::error::{Damage, Error, Result};
 use crate::format::{CIPHER_PREFIX_BYTES, Codec, ifile};
 use crate::merge::HEADER_BYTES_MAX;
 
-/// What a writer gathers before it touches the node's memory.
+/// How many bytes a writer buffers before it uses the node's memory.
 const BUFFER_BYTES: usize = 8 << 10;
 
 /// Takes one map's records, in key order. Made by [`Inputs::writer`](crate::Inputs::writer).
 ///
 /// Records stay in memory while there is room and go to scratch after that, so [`push`](Self::push)
-/// waits only while a spill is behind. The node can spill or free what an idle writer holds, apart from
-/// its buffer of up to 8 KiB, which is outside the budget.
+/// waits only while a spill is behind. The node can spill or free what an idle writer holds, apart
+/// from its buffer of up to 8 KiB, which is outside the budget.
 ///
 /// [`finish`](Self::finish) delivers the map. Dropping the writer instead is an
 /// [error](Error::Abandoned) for the reader, unless the map has been given again before it reads.
 #[must_use = "the map is delivered only by `finish`"]
 pub struct MapWriter {
     buffer: Vec<u8>,
-    /// What has left the buffer.
+    /// Bytes moved from the buffer to the draft so far.
     raw_bytes: u64,
     /// Whether a write has begun and not succeeded.
     is_torn: bool,
@@ -42,7 +43,8 @@ struct Delivery {
     drafts: Arc<Drafts>,
     feed: Feed,
     is_done: bool,
-    /// Whether the caller knows it, if the copy does not come.
+    /// Whether the caller is aware that this copy will not arrive. If not, dropping the copy
+    /// unfinished counts as abandoning the map.
     is_known_to_fail: bool,
 }
 
@@ -62,16 +64,17 @@ impl MapWriter {
     /// Appends a record. A key that is out of order or too long fails the reduce when it is merged.
     ///
     /// # Errors
-    /// [`Error::Stopped`] or [`Error::Cancelled`] if the reduce has ended, found out once a buffer.
+    /// [`Error::Stopped`] or [`Error::Cancelled`] if the reduce has ended. Not every push checks
+    /// for that.
     #[inline]
     pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         if self.try_push(key, value) { Ok(()) } else { block_on(self.push_slowly(key, value)) }
     }
 
-    /// As [`push`](Self::push), for any async runtime. It gives way to other tasks once a page.
+    /// As [`push`](Self::push), for any async runtime. It yields to other tasks once per page.
     ///
     /// # Errors
-    /// The same. If a pending push is dropped, every later call gives [`Error::Abandoned`].
+    /// As for `push`. If a pending push is dropped, every later call gives [`Error::Abandoned`].
     #[inline]
     pub async fn push_async(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         if !self.try_push(key, value) {
@@ -169,7 +172,7 @@ impl Delivery {
         Self { map, draft, drafts, feed, is_done: false, is_known_to_fail: false }
     }
 
-    /// `last` are the last bytes of the body, and `head` the first.
+    /// Delivers the map. `last` is the unwritten end of its body, and `head` is the body's start.
     async fn finish(
         &mut self,
         last: &[u8],
@@ -179,7 +182,8 @@ impl Delivery {
     ) -> Result<()> {
         let is_empty = codec == Codec::None && lengths.raw_bytes == 2 && last == ifile::END;
         let pieces = if is_empty { [].into() } else { self.draft.finish(last, &self.feed).await? };
-        // A draft that has been emptied meanwhile is of a reduce whose queue is closed.
+        // If the draft was emptied meanwhile, the reduce's queue is closed, so the incomplete map
+        // output is never delivered.
         self.feed
             .deliver(lengths.arrival(self.map, codec, head, pieces), self.drafts.meter())
             .await;
@@ -197,7 +201,8 @@ impl Drop for Delivery {
     }
 }
 
-/// Reads one segment, checksum included, from `reader`. Its own failure leaves the reduce running.
+/// Reads one segment, checksum included, from `reader`. A read error or damage is returned to the
+/// caller, and leaves the reduce running.
 pub(crate) async fn read_from(
     map: u32,
     mut reader: impl AsyncRead + Unpin,
@@ -252,7 +257,7 @@ pub(crate) async fn read_from(
     outcome?.unwrap_or(Ok(())).map_err(|refusal| refusal.into_error(map, FROM))
 }
 
-/// `None` means that the reduce needs no more maps.
+/// Runs `work` unless the reduce stops. `None` means that the reduce needs no more maps.
 async fn guard<T>(feed: &Feed, work: impl Future<Output = Result<T>>) -> Result<Option<T>> {
     match feed.guard(work).await {
         None if feed.signal.is_stopped() => Err(feed.signal.echo()),

@@ -1,7 +1,7 @@
 //! Makes a record of a line. Its key is the line's sort key, and its value depends on the verb.
 //!
-//! A sort key may be as long as a line. The record has only its head, and a reference to its tail in
-//! the stash.
+//! A sort key may be as long as a line. The record has only its head, and a reference to its tail
+//! in the stash.
 
 use std::sync::Arc;
 
@@ -17,20 +17,21 @@ use crate::kernel::HEAD_BYTES;
 use crate::memory::release;
 use crate::reduce::builtin::Decimal;
 
-/// What the records of one run are.
+/// How a command turns lines into records.
 pub(super) struct Form {
     pub keys: LineKeys,
     pub value: Value,
 }
 
 pub(super) enum Value {
-    /// The line. If that is its own sort key, only what the key's head lacks of it.
+    /// The line. If the line is its own sort key, only the part after the key's head.
     Line,
     /// A `VLong` of 1.
     One,
     /// The field with this number, as a `Text`.
     Field(usize),
-    /// A key and a value, as two `Text`s. The sort key is that of the first, behind its partition.
+    /// A key and a value, as two `Text`s. The sort key is the partition, then the sort key of the
+    /// first `Text`.
     Packed(Packing),
 }
 
@@ -66,7 +67,7 @@ impl Encoder {
         Self { form, stash, is_plain, field_check, key: Vec::new(), value: Vec::new() }
     }
 
-    /// Passes on what it has noticed about its lines.
+    /// Adds this encoder's counts of suspect lines to the shared totals.
     pub fn finish(&mut self) {
         self.field_check.iter_mut().for_each(FieldCheck::flush);
     }

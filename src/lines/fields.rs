@@ -7,13 +7,14 @@ use super::reader::BadLine;
 use crate::format::line_keys::LineKeys;
 use crate::job::units::show_count;
 
-/// Clones share their counts, once each is [flushed](Self::flush).
+/// Counts suspect lines. Each clone adds its counts to shared totals when it is
+/// [flushed](Self::flush).
 #[derive(Clone)]
 pub(super) struct FieldCheck {
     keys: LineKeys,
     /// The last field that a key or the value starts in.
     needed_field: usize,
-    /// How many fields decide a line's record.
+    /// How many leading fields affect a line's record.
     used_fields: usize,
     /// Lines that lack the needed field, and lines whose fields are split at both tabs and spaces.
     counts: [u64; 2],
@@ -34,7 +35,7 @@ impl FieldCheck {
         }
     }
 
-    /// The same, for lines whose value is all that follows their first field.
+    /// Like `new`, for lines whose value is all that follows their first field.
     pub fn of_pairs(keys: &LineKeys) -> Self {
         Self { needed_field: 2, ..Self::new(keys, None) }
     }

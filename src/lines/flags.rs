@@ -87,7 +87,8 @@ impl Reading {
         Ok(LineKeys { keys, separator: self.separator()? })
     }
 
-    /// The same, for keys that will be printed. Those never start with the blanks between fields.
+    /// Like `line_keys`, for keys that will be printed. Such keys never start with the blanks
+    /// between fields.
     pub(super) fn trimmed_keys(&self, default: KeySpec) -> Result<LineKeys> {
         let mut keys = self.line_keys(default)?;
         if keys.separator.is_none() && (!self.keys.is_empty() || default != KeySpec::LINE) {
@@ -110,7 +111,8 @@ fn separator() -> impl TypedValueParser<Value = u8> {
     })
 }
 
-/// `-S`: KiB unless it has a unit, or a share of the RAM. Less than the least budget means that.
+/// Parses `-S`: KiB unless it has a unit, or a percentage of the RAM. A size below the minimum
+/// budget is raised to that minimum.
 pub fn buffer_size(text: &str) -> Result<u64, String> {
     let bytes = match (text.parse::<u64>(), text.strip_suffix('%').map(str::parse::<u64>)) {
         (Ok(kib), _) => kib.saturating_mul(1024),

@@ -1,4 +1,4 @@
-//! One file of lines: what it is, and how its plain bytes are read.
+//! One input file of lines: its kind and codec, and how it is read and decompressed.
 
 use std::fs::File;
 use std::io::{self, BufReader, IsTerminal, Read};
@@ -16,7 +16,8 @@ use crate::job::error::usage;
 
 const COMPRESSED_BUFFER_BYTES: usize = 32 << 10;
 
-/// Their bytes would be sorted as lines, which nobody wants. Our LZ4 has Hadoop's framing, not the tool's.
+/// Compressed formats that are refused, since their raw bytes would otherwise be sorted as lines.
+/// Our LZ4 codec has Hadoop's framing, not that of the `lz4` tool.
 const OTHER_SUFFIXES: [&str; 6] = [".xz", ".lz4", ".zip", ".7z", ".br", ".lzo"];
 
 pub(super) struct Input {
@@ -26,9 +27,9 @@ pub(super) struct Input {
     pub codec: Codec,
     /// `None` for a stream, such as a pipe.
     pub file: Option<RegularFile>,
-    /// The state of the decoder that its start asks for.
+    /// The size of the decoder state that the file's first bytes call for.
     first_state_bytes: usize,
-    /// How much has been read, as it is stored.
+    /// Bytes read so far, before decompression.
     pub read_bytes: AtomicU64,
 }
 
@@ -39,10 +40,10 @@ pub(super) struct RegularFile {
     id: (u64, u64),
 }
 
-/// How the inputs of one run are opened.
+/// How a command's inputs are opened.
 #[derive(Clone, Copy)]
 pub(super) struct Opening {
-    /// Otherwise each read opens its file again, so that any number can be read side by side.
+    /// If false, each read reopens its file, so that any number of files can be read side by side.
     pub keeps_files_open: bool,
     /// Whether a decoder may have more state than the first of a file's streams needs.
     pub has_ample_memory: bool,
@@ -108,17 +109,17 @@ impl Input {
         self.path.is_none() && io::stdin().is_terminal()
     }
 
-    /// Whether it can be read from any offset.
+    /// Whether the input can be read from any offset.
     pub fn is_seekable(&self) -> bool {
         self.file.is_some() && self.codec == Codec::None
     }
 
-    /// Roughly how long it is without compression, if that can be guessed.
+    /// The input's estimated size after decompression. `None` for a stream.
     pub fn expected_bytes(&self) -> Option<u64> {
         self.file.map(|file| file.size_bytes * if self.codec == Codec::None { 1 } else { 4 })
     }
 
-    /// All that decoding it takes.
+    /// The memory needed to decompress the input: decoder state and buffers.
     pub fn decoder_bytes(&self, has_ample_memory: bool) -> u64 {
         let (codec, buffer_bytes) = (self.codec, Codec::BUFFER_BYTES);
         let buffers_bytes = codec.output_bytes(buffer_bytes) + codec.staging_bytes(buffer_bytes);
@@ -130,7 +131,8 @@ impl Input {
         self.first_state_bytes.max(if has_ample_memory { self.codec.state_bytes(&[]) } else { 0 })
     }
 
-    /// Its plain bytes from `offset` on, which is zero unless it is seekable.
+    /// Reads the decompressed bytes from `offset` on. `offset` must be zero unless the input is
+    /// seekable.
     pub fn open(
         self: &Arc<Self>,
         offset: u64,
@@ -165,7 +167,7 @@ impl Input {
     }
 }
 
-/// An error in reading a file, in terms of files and not of a Hadoop job.
+/// Rewords a read error in terms of files, and not of a Hadoop job.
 pub(super) fn explain(error: io::Error) -> anyhow::Error {
     match error.downcast() {
         Ok(FormatError::Corrupt { codec, reason }) => {

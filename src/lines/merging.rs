@@ -19,16 +19,16 @@ use crate::kernel::HEAD_BYTES;
 use crate::merge::RUN_END;
 use crate::{Order, Source};
 
-/// A batch ends with the record that takes it past this.
+/// A batch of records ends once it reaches this size.
 const BATCH_BYTES: usize = 32 << 10;
 
 /// A longer value waits in the stash, so that an input's memory does not depend on its lines.
 const VALUE_BYTES_MAX: usize = 64 << 10;
 
-/// What the merge is told to expect of a stream.
+/// The size that the merge assumes for a stream, whose real size is unknown.
 const STREAM_BYTES: u64 = 1 << 30;
 
-/// `map` is the file's number.
+/// Makes a merge input from a sorted file. `map` is the file's number.
 pub(super) fn source(
     map: u32,
     lines: Lines,
@@ -40,7 +40,8 @@ pub(super) fn source(
     let (stash, bytes, saved_key) = (Arc::clone(&encoder.stash), Vec::new(), Vec::new());
     let batch = Batch { map, order, stash, bytes, long_value: 0..0, key: None, saved_key };
     let run = Run { lines, encoder, batch, sent_bytes: 0, has_ended: false };
-    // The batch, a key in it, the encoder's and the one before, and a stream's pieces in transit.
+    // Covers the batch, three keys (in the batch, in the encoder, and the previous key), and a
+    // stream's pieces in transit.
     let own_bytes = 4 * BATCH_BYTES + VALUE_BYTES_MAX + 3 * HEAD_BYTES + readers.buffer_bytes;
     Ok(Source::pulled(Pulled {
         reader: match input.file {
@@ -70,7 +71,7 @@ struct Batch {
     bytes: Vec<u8>,
     /// The last record's value, if that is in the stash.
     long_value: Range<u64>,
-    /// Where the last key is in `bytes`. If they have none, it is `saved_key`.
+    /// Where the last key is in `bytes`. If `None`, the last key is `saved_key`.
     key: Option<Range<usize>>,
     saved_key: Vec<u8>,
 }

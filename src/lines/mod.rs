@@ -5,8 +5,9 @@
 //!                              └─► merging: a run for each file ─┘
 //! ```
 //!
-//! The encoder makes a record of each line, whose key is in raw order. So the engine knows nothing of
-//! fields or numbers. This is the product behind the command, and no part of the library's stable API.
+//! The encoder turns each line into a record whose key sorts by plain byte order. So the engine
+//! knows nothing of fields or numbers. This module implements the commands, and is not part of the
+//! library's stable API.
 
 mod encoder;
 mod fields;

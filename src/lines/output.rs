@@ -23,7 +23,7 @@ impl Output {
             Ok(metadata) if !metadata.is_file() => {
                 return Ok(Self::Stream(Box::new(File::options().write(true).open(path)?)));
             }
-            // A rename would pass over a file's own protection.
+            // Check explicitly, because a rename would replace even a read-only file.
             Ok(_) => access(path, AccessFlags::W_OK)?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error),

@@ -17,14 +17,14 @@ pub(super) struct Packing {
     joiner: u8,
     /// The keys that the value leaves out, in the order of their fields.
     removed: Vec<KeySpec>,
-    /// Without it, the value is the other fields.
+    /// The field that holds the value. If `None`, the value is all fields but the keys.
     value_field: Option<usize>,
     has_default_key: bool,
     partitions: u32,
 }
 
 impl Packing {
-    /// Also returns the order of the packed keys.
+    /// Returns the packing that the flags ask for, and the order of the packed keys.
     pub fn new(reading: &Reading, partitions: u32) -> Result<(Self, LineKeys)> {
         let has_default_key = reading.keys.is_empty();
         let mut reading = reading.clone();
@@ -90,7 +90,8 @@ impl Packing {
         &out[key]
     }
 
-    /// A field that is left out takes the separator after it along, or else the one before it.
+    /// Appends the line without its key fields. Each is removed with the separator after it, or
+    /// else with the separator before it.
     fn append_other_fields(&self, line: &[u8], out: &mut Vec<u8>) {
         let (start, mut at) = (out.len(), 0);
         for key in
@@ -106,7 +107,8 @@ impl Packing {
         }
     }
 
-    /// Hadoop's hash of a key. In another order than that of `Text`, keys that are equal hash alike.
+    /// A key's partition. In `Text` order this uses Hadoop's hash. In any other order it hashes the
+    /// sort key, so that keys that compare equal share a partition.
     pub fn partition(&self, key: &[u8], order: &LineKeys) -> u32 {
         if self.partitions == 1 {
             return 0;

@@ -1,4 +1,5 @@
-//! Decides what a run on lines does, and how its memory is divided. Every wrong flag is refused here.
+//! Decides what a command on lines does, and how its memory is divided. Every wrong flag is refused
+//! here.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,7 +23,8 @@ use crate::{Job, Node, Order};
 /// What a thread that reads for a sort holds besides a decoder: its buffers, its key and its stack.
 const READER_BYTES: u64 = 768 << 10;
 
-/// What the 32 MiB beyond the least budget can hold, beside the program.
+/// The most that buffers may exceed the memory limit by: the 32 MiB that the process may use beyond
+/// its budget, less the program itself.
 const OUTSIDE_BYTES_MAX: u64 = 26 * MIB;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -108,7 +110,8 @@ impl Plan {
 
     pub fn start_node(&self) -> Result<Node> {
         let memory_bytes = self.resources.memory_bytes();
-        // While a sort reads, its long line is in the node's reserve for long records.
+        // A plain sort's long line is covered by the node's reserve for long records. `merge` and
+        // `pack` need memory of their own for it.
         let has_own_long_line =
             self.verb == Verb::Merge || matches!(self.form.value, Value::Packed(_));
         let outside_bytes = self.stash_bytes()
@@ -142,13 +145,14 @@ impl Plan {
         )
     }
 
-    /// What the output may use to compress on other cores.
+    /// The memory that the output may use to compress on other cores.
     pub(super) fn compressing_bytes(&self) -> u64 {
         let wanted_bytes = (self.resources.threads() + 1) * self.format.task_bytes();
         (wanted_bytes as u64).min((self.resources.memory_bytes() - MEMORY_BYTES_MIN) / 8)
     }
 
-    /// Reading plain lines is quick beside sorting them. Decoding and finding keys are not.
+    /// How many threads read for a sort. Plain lines need fewer, because reading them is quick
+    /// compared with sorting them. Decompressing and extracting keys are not quick.
     pub(super) fn reading_threads(&self) -> usize {
         let is_quick =
             self.form.is_plain() && self.inputs.iter().all(|input| input.codec == Codec::None);
@@ -190,7 +194,7 @@ impl Plan {
         Encoder::new(Arc::clone(&self.form), Arc::new(stash))
     }
 
-    /// What adds up each key's values, and their type.
+    /// The reducer that adds up each key's values, and the type of those values.
     pub(super) fn sum(&self) -> Option<(Sum, Writable)> {
         let value = match self.form.value {
             Value::One => Writable::VLong,

@@ -145,7 +145,7 @@ impl TotalPrint {
 impl Print for TotalPrint {
     #[inline]
     fn bytes_max(&self, key: &[u8], value_bytes: usize) -> usize {
-        // A key with a tail fits no chunk.
+        // A key with a tail in the stash has no known length, so claim that it fits no buffer.
         if key.len() > HEAD_BYTES { u32::MAX as usize } else { 4 * (key.len() + 1) + value_bytes }
     }
 

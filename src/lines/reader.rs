@@ -1,7 +1,7 @@
 //! Splits a part of an input into lines.
 //!
-//! Invariant: a line that outgrows the buffer is gathered under one lock, so all readers together hold
-//! at most one such line.
+//! Invariant: a line that outgrows the buffer is gathered under one lock, so all readers together
+//! hold at most one such line.
 
 use std::io::Read;
 use std::ops::Range;
@@ -24,12 +24,12 @@ pub(super) struct BadLine(pub String);
 #[derive(Clone, Copy)]
 pub(super) struct Dialect {
     pub terminator: u8,
-    /// Whether lines are read for their fields, and not passed on. They then also end at CR or CRLF,
-    /// and blank lines and a byte-order mark are dropped.
+    /// Whether lines are read for their fields, and not passed on. They then also end at CR or
+    /// CRLF, and blank lines and a byte-order mark are dropped.
     pub is_lenient: bool,
 }
 
-/// What the readers of one run share.
+/// What the readers of one command share.
 pub(super) struct Readers {
     pub dialect: Dialect,
     pub opening: Opening,
@@ -52,13 +52,13 @@ pub(super) struct Lines {
 
 /// Where a reader is, and which lines it passes on.
 struct Place {
-    /// Of the next line.
+    /// The offset of the next line.
     offset: u64,
     /// No line that starts here or later is this reader's.
     end: u64,
-    /// How many lines it has passed.
+    /// How many lines the reader has passed.
     lines: u64,
-    /// Whether the next line has started in the part before.
+    /// Whether the reader is inside a line that started in the previous part, and must skip it.
     is_in_line: bool,
     /// If the next line is a header to drop: the fingerprint that it should have.
     header: Option<u32>,
@@ -92,7 +92,8 @@ impl Place {
     }
 }
 
-/// The same for headers that differ only in how their files were saved.
+/// A header's hash. It ignores a byte-order mark and surrounding whitespace, which depend on how
+/// the file was saved.
 #[cold]
 fn fingerprint(header: &[u8]) -> u32 {
     crc32fast::hash(header.strip_prefix("\u{feff}".as_bytes()).unwrap_or(header).trim_ascii())
@@ -124,7 +125,7 @@ impl Lines {
         }
     }
 
-    /// Takes the header off each input. The first of them is given to `keep`.
+    /// Removes the header line from each input. The first header is given to `keep`.
     pub fn take_headers<'a>(
         all: impl Iterator<Item = &'a mut Self>,
         mut keep: impl FnMut(&[u8]) -> Result<()>,
@@ -145,8 +146,8 @@ impl Lines {
         Ok(())
     }
 
-    /// Gives `each` the next lines, as many as one read brings or until it returns false. Returns false
-    /// if there were none left.
+    /// Gives `each` the next lines, as many as one read brings or until it returns false. Returns
+    /// false if there were none left.
     #[inline]
     pub fn read_some(&mut self, mut each: impl FnMut(&[u8]) -> Result<bool>) -> Result<bool> {
         if self.place.offset >= self.place.end {
@@ -295,7 +296,8 @@ impl Lines {
         Ok(())
     }
 
-    /// Says which line a [`BadLine`] is. Only then are the lines of earlier parts counted.
+    /// Adds the file name and line number to a [`BadLine`]. The lines of earlier parts are counted
+    /// only now, by reading them again.
     #[cold]
     fn locate(&self, error: Error) -> Error {
         if !error.is::<BadLine>() {

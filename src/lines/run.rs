@@ -75,7 +75,7 @@ pub(super) struct Run<'a> {
     observer: Arc<dyn Observer>,
     interrupt: &'a Interrupt,
     encoder: Encoder,
-    /// Once the engine has been started. A signal cancels it.
+    /// Set once the engine has started. The hook cancels the engine on a signal.
     control: std::sync::OnceLock<(Control, Hook)>,
 }
 
@@ -196,7 +196,7 @@ impl<'a> Run<'a> {
         self.plan.inputs.iter().map(|input| input.read_bytes.load(Relaxed)).sum()
     }
 
-    /// In a sort, reading counts for one half and the final merge for the other.
+    /// Shows progress. In a sort, reading counts for one half and the final merge for the other.
     fn redraw(&self) {
         let Some((control, _)) = self.control.get() else { return };
         let total_bytes: Option<u64> =

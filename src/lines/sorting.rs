@@ -12,7 +12,7 @@ use super::stripes::{Part, stripes};
 use crate::job::parallel;
 use crate::{Error, SortWriter, Sorter};
 
-/// What a stream counts for when the inputs are dealt to threads.
+/// The size assumed for a stream when the inputs are divided among threads.
 const STREAM_BYTES: u64 = 64 << 20;
 
 /// The lines of each reading thread.
@@ -26,7 +26,7 @@ pub(super) fn deal(plan: &Plan, readers: &Arc<Readers>) -> Vec<Vec<Lines>> {
     stripes.into_iter().map(|parts| parts.into_iter().map(lines).collect()).collect()
 }
 
-/// Pushes every line.
+/// Pushes every line into `sorter`, with one thread for each stripe.
 pub(super) fn push_all(stripes: Vec<Vec<Lines>>, encoder: &Encoder, sorter: &Sorter) -> Result<()> {
     let with_writer = |stripe| Ok((stripe, sorter.writer()?.with_room_for_keys()));
     let waiting = Mutex::new(stripes.into_iter().map(with_writer).collect::<Result<Vec<_>>>()?);

@@ -1,7 +1,7 @@
 //! Holds what the engine has no room for in a record: the tails of very long keys, and a long line
 //! that waits for its turn in a merge.
 //!
-//! It only grows. Its start is in memory, and the rest in a file that has no name.
+//! The stash only grows. Its start is in memory, and the rest is in an unnamed file.
 
 use std::cmp::Ordering;
 use std::fs::File;
@@ -32,7 +32,7 @@ struct Log {
     len_max: u64,
 }
 
-/// Adds one thing to a stash.
+/// Appends one key tail or value to a stash, and holds its write lock meanwhile.
 pub(super) struct Entry<'a> {
     log: RwLockWriteGuard<'a, Log>,
     start: u64,
@@ -59,7 +59,7 @@ impl Stash {
         Entry { start: log.len, log, outcome: Ok(()) }
     }
 
-    /// Fills as much of `buffer` as `range` has, takes that off the range, and returns it.
+    /// Reads the start of `range` into `buffer`, advances `range`, and returns the bytes read.
     pub fn read<'a>(&self, range: &mut Range<u64>, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
         let len = (range.end - range.start).min(buffer.len() as u64) as usize;
         let (log, buffer) = (self.log.read(), &mut buffer[..len]);
@@ -97,7 +97,7 @@ impl Stash {
         std::iter::from_fn(piece).flatten()
     }
 
-    /// Fails if a comparison or a print has lacked bytes.
+    /// Fails if a read failed during an earlier comparison or print.
     pub fn check(&self) -> Result<()> {
         self.failure
             .get()
@@ -111,7 +111,7 @@ impl Stash {
     }
 }
 
-/// What stands for a range of the stash in a key.
+/// Encodes a range of the stash as the reference that ends a long key.
 pub(super) fn reference(range: Range<u64>) -> [u8; 16] {
     (u128::from(range.start) << 64 | u128::from(range.end)).to_le_bytes()
 }

@@ -1,17 +1,18 @@
 //! Deals the inputs of a sort to the threads that read them. Performs no I/O.
 //!
-//! Each thread gets one *stripe*: a stretch of all inputs put end to end. The sorter gives equal keys
-//! writer by writer, which is then the order of their lines.
+//! Each thread gets one *stripe*: a contiguous range of the concatenated inputs. The sorter orders
+//! equal keys by writer, so equal keys keep the order of their lines.
 
 use std::ops::Range;
 
 /// A shorter stripe is not worth its thread.
 const STRIPE_BYTES_MIN: u64 = 4 << 20;
 
-/// The lines of an input that start in a range of its bytes.
+/// An input's index and a byte range. The part has the lines that start in that range.
 pub(super) type Part = (usize, Range<u64>);
 
-/// Each input has a size, and may or may not be split. Returns at most `threads` stripes.
+/// Splits `inputs`, each given as its size and whether it can be split, into at most `threads`
+/// stripes.
 pub(super) fn stripes(inputs: &[(u64, bool)], threads: usize) -> Vec<Vec<Part>> {
     let total_bytes: u64 = inputs.iter().map(|(size_bytes, _)| size_bytes).sum();
     let stripe_bytes = total_bytes.div_ceil(threads as u64).max(STRIPE_BYTES_MIN);

@@ -1,4 +1,4 @@
-//! From a map attempt and a partition to a range of a file.
+//! Finds the file range that holds one partition of a map attempt.
 //!
 //! Invariant: an index is used only after its checksum has been verified, and the cache of such
 //! indices stays under [`CACHE_BYTES_MAX`], oldest out first.
@@ -14,8 +14,8 @@ use crate::format::IndexEntry;
 use crate::format::index::{IndexFile, Stamp};
 
 const CACHE_BYTES_MAX: usize = 32 << 20;
-/// A larger index stays in its file. If such indices were cached, those of a large job would push
-/// one another out, and each request would read a whole one.
+/// An index with more partitions is read from its file each time. If such indices were cached,
+/// those of a large job would evict one another, and each request would read a whole index.
 const CACHED_PARTITIONS_MAX: u32 = 16;
 
 /// Where one map attempt's output is.

@@ -18,9 +18,9 @@ use super::{Service, send};
 use crate::format::shuffle::Secret;
 use crate::io::Duplex;
 
-/// Clients over the limit that are being told so at once. Others wait in the kernel's backlog.
+/// The most clients that are being sent a 429 at once. Others wait in the kernel's backlog.
 pub const REFUSALS_MAX: usize = 64;
-/// How long a refused client has to read why.
+/// How long a refused client has to read the error reply.
 const LINGER: Duration = Duration::from_millis(500);
 
 pub async fn accept(listener: TcpListener, port: u16, service: Arc<Service>, limit: usize) {

@@ -224,7 +224,8 @@ fn listen(address: impl ToSocketAddrs) -> io::Result<std::net::TcpListener> {
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
-    // Reducers start together. The kernel caps this at `net.core.somaxconn`.
+    // The backlog is large because reducers start together. The kernel caps it at
+    // `net.core.somaxconn`.
     socket.listen(4096)?;
     Ok(socket.into())
 }

@@ -6,14 +6,15 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Shares one byte rate among connections: each send books the next stretch of an imaginary link.
+/// Shares one byte rate among connections: each send reserves the next time slot on a simulated
+/// link.
 pub struct Pacer {
     bytes_per_second: NonZeroU64,
     free_at: Mutex<Instant>,
 }
 
 impl Pacer {
-    /// The longest stretch that one send books, and the most idle time that may be made up for.
+    /// The longest time slot for one send, and the most idle time that later sends may catch up on.
     const SLICE: Duration = Duration::from_millis(10);
 
     pub fn new(bytes_per_second: NonZeroU64) -> Self {

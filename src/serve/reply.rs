@@ -19,7 +19,7 @@ use super::request::{Refusal, Request};
 use crate::format::IndexEntry;
 use crate::format::shuffle::MapHeader;
 
-/// Up to here a copy costs less than a system call and a packet of the segment's own.
+/// A segment up to this size is copied, which costs less than its own system call and packet.
 const SMALL_SEGMENT_BYTES: u64 = 16 << 10;
 const COPIED_BYTES_MAX: u64 = 256 << 10;
 

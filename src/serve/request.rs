@@ -1,7 +1,8 @@
 //! Parses and authenticates a shuffle request. Performs no I/O.
 //!
-//! Invariant: any bytes give a request, a refusal or a call for more, and never a call for more
-//! once [`HEAD_BYTES_MAX`] have come. Statuses are those of Hadoop 3.4's `ShuffleChannelHandler`.
+//! Invariant: any input parses as a request, is refused, or is incomplete, and it is never
+//! incomplete once [`HEAD_BYTES_MAX`] have come. Statuses are those of Hadoop 3.4's
+//! `ShuffleChannelHandler`.
 
 use crate::format::shuffle::{self, Secret};
 
@@ -12,7 +13,7 @@ const HEADERS_MAX: usize = 32;
 /// A well-formed request whose signature has not been checked yet.
 #[derive(Debug, PartialEq)]
 pub struct Request<'a> {
-    /// The bytes that it took from the connection.
+    /// The length of the request line and headers.
     pub head_bytes: usize,
     pub partition: u32,
     pub map_ids: Vec<&'a str>,

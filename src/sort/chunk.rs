@@ -1,7 +1,7 @@
 //! A chunk: pages of one writer's records as they came, and how they become a run.
 //!
-//! Invariant: a chunk has paid for its workspace and its run as it grew, so sorting it never waits
-//! for memory.
+//! Invariant: a chunk reserves the memory for its workspace and its run as it grows, so sorting it
+//! never waits for memory.
 
 use super::sizes::{run_pages, workspace_pages};
 use super::workspace::Workspace;
@@ -12,7 +12,7 @@ use crate::kernel::{Coder, Key, Order, prefetch, radix, with_coder};
 use crate::memory::{Charge, Limits, Page};
 use crate::merge::{Combining, RANK_BYTES, Record, Rules, append_to_run, header};
 
-/// How many records ahead of itself a gather loads.
+/// How many records ahead to prefetch while copying records out in sorted order.
 const AHEAD_RECORDS: usize = 16;
 
 /// IFile records, none of which straddles two pages.
@@ -21,17 +21,18 @@ pub(super) struct Chunk {
     pages: Vec<Page>,
     pub records: usize,
     pub bytes: usize,
-    /// For its workspace and its run.
+    /// Memory reserved for the chunk's workspace and run.
     pub reserved: Option<Charge>,
 }
 
 impl Chunk {
-    /// All that it has paid for.
+    /// The chunk's own pages plus its reserved pages.
     pub fn charged_pages(&self) -> u64 {
         self.pages.len() as u64 + self.reserved.as_ref().map_or(0, Charge::pages)
     }
 
-    /// What it must pay before it can take `records` more, of `bytes` in all.
+    /// How many more pages the chunk must reserve to take `records` more records, of `bytes` in
+    /// all.
     pub fn missing_pages(&self, records: usize, bytes: usize, limits: &Limits) -> u64 {
         let records = self.records + records;
         let pages = self.pages.len() as u64 + u64::from(self.needs_page(bytes));
@@ -46,7 +47,7 @@ impl Chunk {
         }
     }
 
-    /// `parts` are `records` whole records, which fit a page and have been paid for.
+    /// Appends `parts`: `records` whole records that fit a page, and whose memory is reserved.
     pub fn append(&mut self, parts: &[&[u8]], records: usize) {
         let bytes = parts.iter().map(|part| part.len()).sum();
         if self.needs_page(bytes) {
@@ -61,7 +62,7 @@ impl Chunk {
         self.pages.last().is_none_or(|page| page.capacity() - page.len() < bytes)
     }
 
-    /// `writer` is for errors.
+    /// Sorts the chunk's records in `workspace`. `writer` is only used in errors.
     pub fn sort<'a>(
         &'a self,
         workspace: &'a mut Workspace,
@@ -161,7 +162,7 @@ impl<'a> Stored<'a> {
     }
 }
 
-/// A chunk's records in order, as far as they have not been written.
+/// A chunk's records that have not been written yet, in sorted order.
 pub(super) struct Sorted<'a> {
     records: Places<'a>,
     items: &'a [u64],
@@ -174,7 +175,7 @@ impl<'a> Sorted<'a> {
         self.items.iter().filter(|&&item| radix::is_repeat(item)).count() > self.items.len() / 8
     }
 
-    /// Writes the records of a run, without its end.
+    /// Writes the records as a run, without the end marker.
     pub async fn write(
         mut self,
         rank: u32,
@@ -193,7 +194,7 @@ impl<'a> Sorted<'a> {
                 continue;
             }
             if gathered.is_empty() {
-                // A large record passes the buffer and the combiner by.
+                // A record too large for the buffer is written directly, and is not combined.
                 let record = self.records.get(radix::index(first));
                 spool.write(&rank.to_le_bytes()).await?;
                 spool.write(&record.bytes[..record.end]).await?;
@@ -239,7 +240,8 @@ impl<'a> Sorted<'a> {
     ) -> Result<()> {
         let Rules { grouping, keying, .. } = self.rules;
         let (mut len, mut taken) = (out.len(), 0);
-        // Under a grouping, a batch starts a group, since its neighbour's key may have been replaced.
+        // With a grouping comparator, a batch's first record always starts a group, since the
+        // combiner may have replaced the previous record's key.
         let mut previous: Option<Record<'_>> = None;
         let batch = self.items.iter().take(self.rules.batch_len()).map_while(|&item| {
             let stored = self.record(taken);

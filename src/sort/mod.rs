@@ -5,9 +5,9 @@
 //!  push ─► writer's buffer ─► CHUNK ─► sort ─► combiner ─► run ─► the planner
 //! ```
 //!
-//! Each chunk has a *rank*: its writer's number, and then its own number among that writer's chunks.
-//! The merge gives equal keys in the order of their ranks. So the sort is stable, and its result does
-//! not depend on where chunks end.
+//! Each chunk has a *rank*: its writer's number, and then its own number among that writer's
+//! chunks. The merge gives equal keys in the order of their ranks. So the sort is stable, and its
+//! result does not depend on where chunks end.
 
 mod chunk;
 mod sizes;

@@ -1,8 +1,9 @@
 //! What the writers of one sort share: their open chunks, the memory for those, and the tasks that
 //! sort them.
 //!
-//! Invariant: any writer can seal any other's chunk, so an idle writer holds up nobody. A writer waits
-//! for the planner to spill only while all chunks together leave it room to succeed.
+//! Invariant: any writer can seal any other's chunk (close it and start its sort), so an idle
+//! writer blocks no other. A writer waits for the planner to spill only while the chunks' total
+//! memory is low enough for a spill to satisfy it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -39,15 +40,15 @@ pub(crate) struct Staging {
 
 #[derive(Default)]
 struct State {
-    /// One for each writer, or `None` once that has finished.
+    /// Each writer's slot, or `None` once the writer has finished.
     slots: Vec<Option<Arc<Slot>>>,
     open_writers: usize,
     /// The runs that have been started, which the planner knows as maps.
     runs: u32,
-    /// How many of those are still chunks.
+    /// How many sealed chunks are still being sorted or delivered.
     sorting: usize,
     idle: Vec<Workspace>,
-    /// Whether the records have proved too many for the memory.
+    /// Whether the records have proved not to fit in memory, so that runs must be spilled.
     overflows: bool,
 }
 
@@ -89,7 +90,8 @@ enum Step {
     TooLarge,
     AwaitSpill(Claim, Sizes),
     AwaitSort,
-    /// If there is nothing to free, either the memory overflows or other writers have claimed it.
+    /// Call `free_some`. If that frees nothing, `or_spill` says to start spilling. Without it,
+    /// other writers have claimed the memory, and this writer waits for them.
     FreeSome {
         or_spill: bool,
     },
@@ -106,7 +108,8 @@ impl Staging {
     ) -> Arc<Self> {
         let (state, claims) = Default::default();
         let staging = Arc::new(Self { feed, rules, count, tally, stage, state, claims });
-        // A sort gives its chunks up when it owes memory or has stopped, even if its writers are idle.
+        // This task frees chunks when the sort must give memory back or has stopped, even if the
+        // writers are idle.
         let watched = Arc::clone(&staging);
         staging.stage.spawn(async move {
             let reclaim = async {
@@ -277,7 +280,8 @@ impl Staging {
         self.claims.pages.load(SeqCst) + state.idle.iter().map(|idle| idle.pages).sum::<u64>()
     }
 
-    /// Drops the idle workspaces, or else seals the largest open chunk. Returns false if there is neither.
+    /// Drops the idle workspaces, or else seals the largest open chunk. Returns false if there is
+    /// neither.
     fn free_some(self: &Arc<Self>) -> Result<bool> {
         if !std::mem::take(&mut self.state.lock().idle).is_empty() {
             self.claims.changed.notify(usize::MAX);
@@ -334,7 +338,8 @@ impl Staging {
         let sorted = chunk.sort(&mut workspace, &self.rules, rank >> CHUNK_BITS)?;
         let combining =
             Combining::new(&self.rules, &self.tally).filter(|_| sorted.is_worth_combining());
-        // What the combiner leaves may be little, and then it should meet the same keys in a merge.
+        // The combiner's output may be small, so keep it in memory, where a merge can combine it
+        // with the same keys from other runs.
         let keep =
             if combining.is_some() { Keep::Reserved(for_run) } else { self.keep(for_run, &intake) };
         let mut spool = self.spool(keep, chunk.bytes, &intake);
@@ -345,7 +350,7 @@ impl Staging {
         finish_run(spool, &intake).await
     }
 
-    /// Keeps a workspace for the next chunk, if there may be one.
+    /// Keeps a workspace for reuse, if more chunks may come.
     fn put_by(&self, workspace: Workspace) {
         let mut state = self.state.lock();
         if state.open_writers > 0 && !self.feed.signal.is_stopped() {
@@ -353,8 +358,9 @@ impl Staging {
         }
     }
 
-    /// Once memory is full, a run goes straight to scratch, for as long as the final merge could take
-    /// twice as many as there are. Later ones stay, for the planner to merge into longer runs.
+    /// Decides where a new run goes. Once memory is full, runs go straight to scratch, as long as
+    /// their number is at most half the final merge's fan-in. Later runs stay in memory, for the
+    /// planner to merge into longer runs.
     fn keep(&self, reserved: Charge, intake: &Intake) -> Keep {
         let (room, policy) = (intake.account.room(), &intake.policy);
         let state = self.state.lock();

@@ -1,10 +1,10 @@
-//! The heap in which one chunk is sorted. It is used again for the next, which spares its page faults.
+//! The heap memory for sorting one chunk. It is reused for the next chunk, to avoid page faults.
 
 use super::sizes::workspace_pages;
 use crate::memory::{Charge, release};
 
 pub(super) struct Workspace {
-    /// Twice as many as `places`.
+    /// The radix sort's items and its spare array: twice as many entries as `places`.
     pub items: Vec<u64>,
     /// Where each record is: its page's number times the size of a page, plus its offset.
     pub places: Vec<u32>,
@@ -13,7 +13,7 @@ pub(super) struct Workspace {
 }
 
 impl Workspace {
-    /// Makes room for `records`, and takes its price out of `charge`.
+    /// Allocates room for `records`, and takes the memory for it out of `charge`.
     pub fn new(records: usize, charge: &mut Charge) -> Self {
         let limits = *charge.account().limits();
         let pages = workspace_pages(records, &limits);

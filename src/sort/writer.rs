@@ -1,4 +1,4 @@
-//! One thread's way into a sort: it encodes records into a small buffer of its own.
+//! One thread's writer for a sort. It encodes records into a small buffer of its own.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,16 +12,17 @@ use crate::format::{SortKeys, Writable, ifile};
 use crate::memory::Page;
 use crate::merge::{HEADER_BYTES_MAX, Keying, append_rekeyed_head};
 
-/// Pushes records into a sort from another thread. Made by [`Sorter::writer`](crate::Sorter::writer).
+/// Pushes records into a sort from another thread. Made by
+/// [`Sorter::writer`](crate::Sorter::writer).
 ///
 /// Dropping it without [`finish`](Self::finish) fails the sort, which would otherwise lack records.
 /// Its buffer, a sixteenth of a page, is outside the node's budget.
 #[must_use = "dropping a writer that is not finished fails the sort"]
 pub struct SortWriter {
-    /// Whole records, up to its capacity.
+    /// Whole records. The buffer never grows beyond its first capacity.
     buffer: Vec<u8>,
     records: usize,
-    /// What comes before the key of the record that is being pushed, and its sort key.
+    /// The encoded bytes that precede the current record's key: its header and any sort key.
     head: Vec<u8>,
     sort_key: Vec<u8>,
     field_keys: Option<SortKeys>,
@@ -51,7 +52,8 @@ impl SortWriter {
         })
     }
 
-    /// Lets the key come on top of the limit for a record.
+    /// Raises the record size limit, so that a value of the largest size still has room for its
+    /// key.
     #[cfg(feature = "cli")]
     pub(crate) fn with_room_for_keys(mut self) -> Self {
         self.record_bytes_max = self.staging.rules.run_record_bytes_max();
@@ -61,7 +63,7 @@ impl SortWriter {
     /// As [`Sorter::push`](crate::Sorter::push).
     ///
     /// # Errors
-    /// The same.
+    /// As for that method.
     #[inline]
     pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         self.push_to(0, key, value)
@@ -70,7 +72,7 @@ impl SortWriter {
     /// As [`Sorter::push_to`](crate::Sorter::push_to).
     ///
     /// # Errors
-    /// The same.
+    /// As for that method.
     #[inline]
     pub fn push_to(&mut self, partition: u32, key: &[u8], value: &[u8]) -> Result<()> {
         if self.try_push_plain(partition, key, value) {
@@ -83,7 +85,7 @@ impl SortWriter {
     /// As [`Sorter::push_async`](crate::Sorter::push_async).
     ///
     /// # Errors
-    /// The same.
+    /// As for that method.
     #[inline]
     pub async fn push_async(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         self.push_to_async(0, key, value).await
@@ -92,7 +94,7 @@ impl SortWriter {
     /// As [`Sorter::push_to_async`](crate::Sorter::push_to_async).
     ///
     /// # Errors
-    /// The same.
+    /// As for that method.
     #[inline]
     pub async fn push_to_async(&mut self, partition: u32, key: &[u8], value: &[u8]) -> Result<()> {
         if self.try_push_plain(partition, key, value) {
@@ -117,7 +119,7 @@ impl SortWriter {
     /// As [`finish`](Self::finish), for any async runtime.
     ///
     /// # Errors
-    /// The same.
+    /// As for that method.
     pub async fn finish_async(mut self) -> Result<()> {
         let staging = Arc::clone(&self.staging);
         let finish = async {
@@ -168,7 +170,7 @@ impl SortWriter {
         has_room
     }
 
-    /// Checks a record, and makes what comes before its key.
+    /// Checks a record's sizes and partition, and fills `head` and `sort_key` for it.
     fn make_head(&mut self, partition: u32, key: &[u8], value: &[u8]) -> Result<()> {
         let (rules, map) = (&self.staging.rules, self.slot.writer);
         let check_key = |key: &[u8], limit_bytes: usize| {

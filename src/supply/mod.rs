@@ -5,8 +5,8 @@
 //!                                       ◄──empty ones───
 //! ```
 //!
-//! A buffer holds IFile records. In a buffer of *shared* records, each value is only a reference into
-//! memory that the caller holds already.
+//! A buffer holds IFile records. In a buffer of *shared* records, each value is only a reference
+//! into memory that the caller holds already.
 
 mod nesting;
 mod outlet;

@@ -1,7 +1,7 @@
 //! Notices when one reduce's source reads another reduce of the same node.
 //!
-//! Such reduces can only finish together. So none of them may wait for other readers' memory, and the
-//! read must not block a thread of the node.
+//! Such reduces can only finish together. So none of them may wait for memory that other reduces
+//! hold while they are read, and the nested read must not block a thread of the node.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -15,13 +15,14 @@ use futures_lite::future::Boxed;
 use crate::error::{Error, Result};
 
 thread_local! {
-    /// The reduce whose source this thread is polling, and whether this is one of its node's threads.
+    /// The reduce whose source this thread is polling, and whether this is one of its node's
+    /// threads.
     static POLLING: RefCell<Option<(Arc<Nesting>, bool)>> = const { RefCell::new(None) };
 }
 
-/// One for each reduce.
+/// One reduce's nesting state.
 pub(crate) struct Nesting {
-    /// Tells one node from another.
+    /// Identifies the reduce's node.
     node: usize,
     is_nested: AtomicBool,
 }
@@ -56,14 +57,16 @@ impl Nesting {
         }))
     }
 
-    /// This reduce is being read.
+    /// Notes a read of this reduce. If the reader is a source of a reduce on the same node, marks
+    /// both reduces as nested.
     pub fn note_read(&self) {
         if let Some((outer, _)) = self.outer() {
             [self, &outer].into_iter().for_each(|reduce| reduce.is_nested.store(true, SeqCst));
         }
     }
 
-    /// Refuses a blocking read of this reduce where that would hold a thread that the read may need.
+    /// Refuses a blocking read of this reduce where that would hold a thread that the read may
+    /// need.
     pub fn check_may_block(&self) -> Result<()> {
         const WHY: &str =
             "a source must not block on a reduce of its own node; use next_record_async";

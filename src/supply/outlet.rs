@@ -12,10 +12,11 @@ use super::shared::{Reference, SharedValues};
 use crate::format::ifile;
 use crate::task::queue::{Receiver, Sender};
 
-/// Two lengths of under 4 GiB.
+/// The largest record header: two variable-length integers, each under 4 GiB.
 const HEADER_BYTES_MAX: usize = 10;
 
-/// A source that is slow hands over what it has after about this long. The simulation has no real clock.
+/// A slow source hands over a partly filled buffer after about this long. Disabled in tests,
+/// because the simulation has no real clock.
 const TURN: Duration = if cfg!(test) { Duration::MAX } else { Duration::from_millis(1) };
 
 /// An empty buffer, to be filled up to its capacity.
@@ -37,10 +38,11 @@ pub(super) struct Filled {
 /// A push is pending until the merge wants more of this input. It is not safe to cancel: dropping a
 /// pending one fails the reduce.
 pub struct Outlet {
-    /// Without a capacity while no buffer has been asked for.
+    /// The buffer being filled. Its capacity is zero until the merge sends a request.
     open: Filled,
     shared_bytes_max: Option<usize>,
-    /// Up to these sizes of the buffer, records of either kind need no other check. One of them is zero.
+    /// The buffer sizes up to which a copied or a shared record takes the fast path. At least one
+    /// of the two is zero.
     copy_until: usize,
     share_until: usize,
     opened_at: Instant,
@@ -77,11 +79,12 @@ impl Outlet {
         })
     }
 
-    /// Adds a record whose `value` is a part of `block`. Only the key is copied: the reader is lent the
-    /// value where it is, and `block` is kept alive until then, outside the node's budget.
+    /// Adds a record whose `value` is a part of `block`. Only the key is copied: the reader is lent
+    /// the value where it is, and `block` is kept alive until then, outside the node's budget.
     ///
-    /// The value is copied after all if it is not in `block`, if it is in the input's first 16 KiB, if
-    /// the input must go through scratch, and under [`Order::key_fields`](crate::Order::key_fields).
+    /// The value is copied after all if it is not in `block`, if it is in the input's first 16 KiB,
+    /// if the input must go through scratch, and under
+    /// [`Order::key_fields`](crate::Order::key_fields).
     #[inline(always)]
     pub fn push_shared<'a>(
         &'a mut self,
@@ -151,7 +154,8 @@ impl Outlet {
         Box::pin(self.push_slowly(key, value, place))
     }
 
-    /// A buffer has records of one kind, and only a record that no buffer could hold straddles two.
+    /// A buffer holds either copied or shared records, never both. A record straddles buffers only
+    /// if it is too large for any one buffer.
     async fn push_slowly(&mut self, key: &[u8], value: &[u8], place: Option<(&Bytes, usize)>) {
         let is_full = self.size_bytes() + record_bytes(key, value) > self.open.bytes.capacity();
         if is_full || self.open.values.is_some() && place.is_none() {
@@ -202,7 +206,7 @@ impl Outlet {
 
     async fn await_buffer(&mut self) {
         if self.open.bytes.capacity() == 0 {
-            // Without the merge, the reduce has stopped, and that drops the caller's future.
+            // If the merge is gone, the reduce has stopped and will drop the caller's future.
             let Some(Request { bytes, shared_bytes_max }) = self.requests.recv().await else {
                 return pending().await;
             };
@@ -220,7 +224,8 @@ impl Outlet {
 
 type SlowPush<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
 
-/// What is left to do of a push. Unlike an `async fn`, it costs the caller's loop nothing if that is nothing.
+/// The unfinished part of a push. Unlike an `async fn`, it costs the caller's loop nothing when the
+/// push has already finished on the fast path.
 struct Push<'a>(Option<SlowPush<'a>>);
 
 impl Future for Push<'_> {
@@ -240,7 +245,7 @@ fn record_bytes(key: &[u8], value: &[u8]) -> usize {
 
 impl Drop for Outlet {
     fn drop(&mut self) {
-        // After a push that was dropped, the input must not look whole.
+        // If a pending push was dropped, the input is incomplete and must not be marked as ended.
         if !self.is_in_push {
             _ = self.filled.try_send(Filled { is_last: true, ..std::mem::take(&mut self.open) });
         }

@@ -1,4 +1,5 @@
-//! The merge's end of a supply: it asks for one buffer after another, and learns how the input has ended.
+//! The merge's end of a supply: it asks for one buffer after another, and learns how the input has
+//! ended.
 
 use std::fmt;
 use std::future::{pending, poll_fn};
@@ -84,7 +85,8 @@ enum State {
 }
 
 impl Supply {
-    /// Has whoever pulls run `work` too, which spares a hand-off for each buffer.
+    /// Makes the task that pulls from this supply also poll `work`, which saves a hand-off between
+    /// tasks for each buffer.
     pub fn with_work(self, work: Boxed<Result<()>>) -> Self {
         Self { work_in_place: Mutex::new(Some(work)), ..self }
     }
@@ -100,7 +102,7 @@ impl Supply {
         Ok(bytes)
     }
 
-    /// Whether its work runs elsewhere, where it may depend on that of other supplies.
+    /// Whether the producer runs on another task, where it may depend on other supplies' producers.
     pub fn is_stream(&self) -> bool {
         self.work_in_place.lock().is_none()
     }
@@ -118,7 +120,8 @@ impl Supply {
     ) -> Result<Option<(Bytes, Option<SharedValues>)>> {
         if self.state == State::Flowing {
             let mut buffer = buffer();
-            // Small stores stall on each line that another core has read. Zeroing takes all lines at once.
+            // Small stores stall on each cache line that another core has read. Zeroing the buffer
+            // takes ownership of all its cache lines at once.
             buffer.fill(0);
             buffer.clear();
             let Filled { bytes, values, .. } =
@@ -132,10 +135,11 @@ impl Supply {
         Ok((!had_ended).then(|| (Bytes::from_static(&ifile::END), None)))
     }
 
-    /// The buffer is empty only at the end.
+    /// Has the producer fill a buffer. The buffer comes back empty only at the end of the input.
     async fn fill(&mut self, request: Request) -> Result<Filled> {
         let Self { map, requests, filled, success, work_in_place, puller, state } = self;
-        // The work is polled next anyway. A task that woke itself would wake another thread too.
+        // Drop the old waker: the work is polled next anyway, and a task that woke itself would
+        // wake another thread too.
         drop(puller.0.take());
         assert!(requests.try_send(request).is_ok(), "one buffer is asked for at a time");
         let work = work_in_place.get_mut();
@@ -154,7 +158,7 @@ impl Supply {
         let answer = async {
             let filled = filled.recv().await;
             if filled.as_ref().is_none_or(|filled| filled.is_last) {
-                // Work that runs elsewhere stops the reduce with its error.
+                // If the work failed on another task, that task stops the reduce with the error.
                 if success.await.is_err() {
                     pending::<()>().await;
                 }

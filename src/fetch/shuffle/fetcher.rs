@@ -1,7 +1,7 @@
-//! A fetcher: one connection's worth of work at a time, for as long as the scheduler has any.
+//! A fetcher: a task that runs the scheduler's requests, one at a time, until there are no more.
 //!
-//! When it finds a map output to read in one pass, it stays with that connection, and starts another
-//! fetcher in its place.
+//! When it finds a map output to read in one pass, it stays with that connection, and starts
+//! another fetcher in its place.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -38,11 +38,11 @@ impl FetchThreads {
         (Arc::new(Self { queues, turn: 0.into(), meter }), receivers)
     }
 
-    /// A fetcher stays on the thread that it starts on, so they are dealt out in turn.
+    /// Starts a fetcher. Fetchers never change threads, so they are assigned round-robin.
     pub fn start(self: &Arc<Self>, session: &Arc<Session>, feed: &Feed) {
         let (session, feed, meter) = (Arc::clone(session), feed.clone(), self.meter.clone());
         let queue = &self.queues[self.turn.fetch_add(1, Relaxed) % self.queues.len()];
-        // It is closed only once every reduce has been cancelled.
+        // The queue is closed only once every reduce has been cancelled.
         let _ = queue.try_send(Fetcher { session, feed, meter, threads: Arc::clone(self) });
     }
 
@@ -140,7 +140,8 @@ impl Fetcher {
         }
     }
 
-    /// Stages the request's maps, or holds the connection if it has only one and that is read in one pass.
+    /// Stages the request's maps. If the request is for one map and that is to be read in one pass,
+    /// returns the open connection instead.
     async fn fetch<N: Network>(
         &self,
         network: &N,
@@ -152,7 +153,8 @@ impl Fetcher {
 
         let ids: Vec<_> = request.attempts.iter().map(|attempt| &*attempt.id).collect();
         let may_hold = ids.len() == 1 && intake.gate.mode != OnePass::Never;
-        // A server that closes after its last byte is rid of a one-pass connection sooner.
+        // Without keep-alive, the server frees a one-pass connection as soon as it has sent the
+        // last byte.
         let keep_alive = !(may_hold && intake.gate.holds_connections());
         let asked = (&*request.host, &ids[..]);
         let (mut reader, is_kept) =
@@ -201,7 +203,8 @@ impl Fetcher {
                     self.feed.deliver(arrival, &self.meter).await;
                 }
             };
-            // The last map can end the reduce and this task, so the connection is handed over first.
+            // The last map can end the reduce and this task, so the connection is handed over
+            // first.
             if request.attempts.is_empty() {
                 let (socket, unread, _) = reader.into_parts();
                 match is_kept && unread.is_empty() {
@@ -216,7 +219,8 @@ impl Fetcher {
         Ok(None)
     }
 
-    /// Makes a connection the source of the request's map, unless another copy of that has arrived.
+    /// Keeps the connection for reading the request's map in one pass, unless another copy of the
+    /// map has arrived.
     fn hold<S: Socket>(
         &self,
         reader: ReplyReader<'_, S>,

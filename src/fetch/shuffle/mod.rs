@@ -1,9 +1,10 @@
 //! Hadoop's shuffle protocol, client side.
 //!
-//! The `scheduler` decides what to ask of whom, without I/O. Each `fetcher` task asks it for a
-//! request and reads the `reply`, through a `network` that is io_uring, epoll or a simulation.
-//! A map output that is read in one pass keeps its connection, as a `stream`. Other connections wait in
-//! the node's `pool` for the next request, and the node looks `names` up once.
+//! The `scheduler` decides which maps to ask of which host, without I/O. Each `fetcher` task asks
+//! it for a request and reads the `reply`, through a `network` that is io_uring, epoll or a
+//! simulation. A map output that is read in one pass keeps its connection, as a `stream`. Other
+//! connections wait in the node's `pool` for the next request. `names` caches the node's DNS
+//! lookups.
 
 mod fetcher;
 mod names;

@@ -43,8 +43,8 @@ impl Names {
         }
     }
 
-    /// The host could not be reached. A lookup that is still running is kept, so that a name server
-    /// that hangs does not get a thread for each retry.
+    /// Drops the cached addresses of a host that could not be reached. A lookup that is still
+    /// running is kept, so that a name server that hangs does not cost a thread for each retry.
     pub fn forget(&self, host: &str) {
         let mut lookups = self.lookups.lock();
         if lookups.get(host).is_some_and(|(_, answer)| answer.is_initialized()) {

@@ -14,7 +14,8 @@ pub(crate) trait Network {
 
     async fn sleep(&self, duration: Duration);
 
-    /// Connects to `host:port` and sends `request`. Each wait, now and later, lasts up to `timeout`.
+    /// Connects to `host:port` and sends `request`. Each wait, now and later, lasts up to
+    /// `timeout`.
     async fn open(
         &self,
         host: &str,
@@ -36,11 +37,11 @@ pub(crate) trait Network {
 }
 
 pub(crate) trait Socket {
-    /// Appends up to `limit_bytes` to `page`, and nothing only at the end of the stream. It may
-    /// wait for as many as `owed_bytes`, which the peer is known to be sending.
+    /// Appends up to `limit_bytes` to `page`. Appending nothing means the end of the stream. The
+    /// call may wait until `owed_bytes` have come, which the peer is known to be sending.
     ///
-    /// The page comes back even after an error. If this is dropped, the page is freed once the kernel
-    /// has let go of it.
+    /// The page comes back even after an error. If this is dropped, the page is freed once the
+    /// kernel has let go of it.
     async fn receive(
         &mut self,
         page: Page,

@@ -1,13 +1,13 @@
 //! The connections that a node keeps open between requests. Performs no I/O and is told the time.
 //!
-//! Servers limit their connections, and those places are shared with other clients. So a connection
-//! is kept only briefly, and not at all to a host that has lately been full.
+//! Servers limit their connections, and other clients share that limit. So a connection is kept
+//! only briefly, and not at all to a host that has lately been full.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-/// A connection is closed once it is this old and idle. Opening one a second costs nothing, and
-/// Hadoop's server waits five seconds for the next request.
+/// An idle connection is closed once it is this old. Opening one connection a second costs nothing,
+/// and Hadoop's server waits five seconds for the next request.
 pub(crate) const KEPT_FOR: Duration = Duration::from_secs(1);
 
 /// How long a host gets a new connection for each request, after it was full or dropped a kept one.
@@ -21,7 +21,7 @@ struct Idle<S> {
 
 pub(crate) struct Pool<S> {
     idle_max: usize,
-    /// The one that has been idle longest is first.
+    /// The connection that has been idle longest is first.
     idle: VecDeque<Idle<S>>,
     avoided_until: HashMap<String, Duration>,
     has_timer: bool,

@@ -1,4 +1,5 @@
-//! Reads a reply from a socket: small things through one page, bodies straight into their own.
+//! Reads a reply from a socket. Headers and small bodies pass through one page, the inbox. Large
+//! bodies go straight into their own pages.
 
 use std::io;
 
@@ -12,7 +13,8 @@ use crate::report::{Meter, Wait};
 /// Enough for many tiny map outputs in one read, and little to copy when a large one follows.
 const READ_AHEAD_BYTES: usize = 32 << 10;
 
-/// Before a body that may take its connection with it. What is read of that waits outside the budget.
+/// The read-ahead when the next body may be read in one pass. Bytes read ahead of such a body are
+/// held outside the budget.
 const SHORT_READ_AHEAD_BYTES: usize = 1 << 10;
 
 pub(super) enum ReadError {
@@ -24,11 +26,11 @@ pub(super) enum ReadError {
 
 pub(super) struct ReplyReader<'a, S> {
     socket: S,
-    /// `None` only while the socket has it.
+    /// The receive buffer. `None` only while a read is using it.
     inbox: Option<Page>,
     /// How much of the inbox has been used.
     used_bytes: usize,
-    /// Whether to read little ahead.
+    /// Whether to read only `SHORT_READ_AHEAD_BYTES` ahead.
     pub is_sparing: bool,
     meter: &'a Meter,
 }
@@ -44,7 +46,7 @@ impl<'a, S: Socket> ReplyReader<'a, S> {
         (self.socket, unused, self.inbox.expect("no read is under way"))
     }
 
-    /// Reads until `parse` finds its item at the front, and says how long that is.
+    /// Reads until `parse` returns an item and its length, and consumes that many bytes.
     pub async fn item<T>(
         &mut self,
         parse: impl Fn(&[u8]) -> Result<Option<(T, usize)>, FormatError>,
@@ -115,7 +117,7 @@ impl<'a, S: Socket> ReplyReader<'a, S> {
     }
 }
 
-/// As [`Socket::receive`], where the stream must go on.
+/// As [`Socket::receive`], but the end of the stream is an error.
 pub(super) async fn receive(
     socket: &mut impl Socket,
     page: Page,

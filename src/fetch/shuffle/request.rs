@@ -23,7 +23,8 @@ impl Stop {
         Self::Fault(Fault::Failed { kind, problem: problem.to_string(), first_only })
     }
 
-    /// Once the head is read, each fault is that of the map that was next.
+    /// Converts an error that follows the HTTP head. Most such errors blame only the map that was
+    /// being read.
     pub fn in_body(error: ReadError) -> Self {
         match error {
             ReadError::Socket(cause) => Self::failed(
@@ -31,7 +32,7 @@ impl Stop {
                 format!("{cause}; check that host's shuffle log"),
                 true,
             ),
-            // The server does this when it lacks any of the request's maps.
+            // The server splices an error reply into the body when it lacks any requested map.
             ReadError::Garbled(error @ FormatError::SplicedReply) => {
                 Self::failed(FailureKind::Server, error, false)
             }
@@ -64,8 +65,8 @@ fn sign(settings: &Shuffle, host: &str, attempts: &[&str], keep_alive: bool) -> 
     )
 }
 
-/// Asks for `attempts`, on an idle connection if there is one, and reads the head of the reply. Also
-/// returns whether the connection can be kept after the reply, which needs `keep_alive`.
+/// Asks for `attempts`, on an idle connection if there is one, and reads the head of the reply.
+/// Also returns whether the connection can be kept after the reply, which needs `keep_alive`.
 pub(super) async fn ask<'a, N: Network>(
     network: &N,
     settings: &Shuffle,
@@ -84,8 +85,8 @@ pub(super) async fn ask<'a, N: Network>(
     {
         let mut reader = ReplyReader::new(socket, inbox, is_sparing, meter);
         match read_head(&mut reader, &signed.reply_hash).await {
-            // The server may have closed the connection meanwhile, and Hadoop 2.7 always does. Only a
-            // new connection can show a fault that is the server's.
+            // The server may have closed the connection meanwhile, and Hadoop 2.7 always does. So
+            // retry on a new connection before blaming the server.
             Err(Stop::Fault(Fault::Failed { .. })) => network.stop_keeping(host),
             head => return head.map(|is_kept| (reader, keep_alive && is_kept)),
         }
@@ -99,7 +100,8 @@ pub(super) async fn ask<'a, N: Network>(
     Ok((reader, keep_alive && is_kept))
 }
 
-/// Asks for `attempts` on a connection of their own. Also returns the hash that the reply must have.
+/// Asks for `attempts` on a connection of their own. Also returns the hash that the reply must
+/// have.
 pub(super) async fn open<N: Network>(
     network: &N,
     settings: &Shuffle,
@@ -116,7 +118,7 @@ async fn connect<N: Network>(
     signed: shuffle::Request,
 ) -> Result<(N::Socket, String), Stop> {
     let unreachable = |cause: std::io::Error| match cause.raw_os_error() {
-        // The fault is ours. Blaming the map would have a good one rerun.
+        // The fault is on this side. Blaming the map would cause a good map to be rerun.
         Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN) => Stop::Fatal(Error::system(
             "connect, for want of a descriptor or a thread (see ulimit)",
             cause,
@@ -191,8 +193,8 @@ pub(super) async fn read_head(
 
 /// Reads the header of the first of `attempts`.
 ///
-/// No checksum covers a header, and one flipped bit can turn an id into its neighbour's. So only the
-/// map that is next in the request is taken, which is the order in which Hadoop answers.
+/// No checksum covers a header, and one flipped bit can turn an id into its neighbour's. So only
+/// the map that is next in the request is taken, which is the order in which Hadoop answers.
 pub(super) async fn read_header(
     reader: &mut ReplyReader<'_, impl Socket>,
     mut attempts: impl Iterator<Item = &str>,

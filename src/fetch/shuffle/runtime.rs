@@ -1,4 +1,5 @@
-//! A fetcher thread's runtime and sockets: tokio-uring, or plain tokio under TLS and where io_uring is refused.
+//! A fetcher thread's runtime and sockets: tokio-uring, or plain tokio under TLS and where io_uring
+//! is refused.
 
 use std::io;
 use std::net::Shutdown;
@@ -23,7 +24,8 @@ use crate::io::{Duplex, Tls};
 use crate::memory::Page;
 use crate::report::Backend;
 
-/// Waking for this much at a time, and not for each packet, halves the cost of receiving.
+/// The largest `SO_RCVLOWAT`. Waking once for this many bytes, and not for each packet, halves the
+/// cost of receiving.
 const LOW_WATER_BYTES: u64 = 512 << 10;
 
 /// How far the kernel lets a receive buffer grow by itself: the default of `net.ipv4.tcp_rmem`.
@@ -31,8 +33,8 @@ const TUNED_BUFFER_BYTES: u64 = 6 << 20;
 
 const IDLE_CONNECTIONS_MAX: usize = 256;
 
-/// A server or a proxy can leave a connection open and never read it again. Asking again on a new one
-/// is cheaper than waiting out the read timeout.
+/// How long to wait for a reply on a reused connection. A server or a proxy can leave a connection
+/// open and never read it again, and reconnecting is cheaper than waiting out the read timeout.
 const REUSED_SILENCE_MAX: Duration = Duration::from_secs(1);
 
 /// What the fetcher threads of a node share.
@@ -139,7 +141,7 @@ impl Network for Sockets {
         let (stream, opened_at) = self.hosts.pool.lock().take(host)?;
         let send = async {
             stream.set_nonblocking(true)?;
-            // Anything to read now is the end of the stream, or no reply of ours.
+            // If the idle socket is readable, it was closed or has bytes that we did not ask for.
             if !stream.peek(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
             {
                 return Err(io::ErrorKind::ConnectionAborted.into());
@@ -162,7 +164,8 @@ impl Network for Sockets {
 
     fn keep(&self, host: &str, mut connection: Connection) {
         connection.low_water.set(1);
-        // The next request may be another thread's, and tokio-uring gives no descriptor back.
+        // Duplicate the descriptor: another thread may send the next request, and tokio-uring
+        // cannot give up its own descriptor.
         let Ok(fd) = connection.low_water.fd().try_clone_to_owned() else { return };
         connection.is_kept = true;
         if self.hosts.pool.lock().put(host, fd.into(), connection.opened_at, self.now()) {
@@ -186,7 +189,8 @@ impl Sockets {
         TcpStream::connect(&self.hosts.names.resolve(host, self.now()).await?[..]).await
     }
 
-    /// tokio-uring has no timeouts, so a request is sent with tokio, which then hands the socket over.
+    /// tokio-uring has no timeouts, so a request is sent with tokio, which then hands the socket
+    /// over.
     fn adopt(
         &self,
         stream: TcpStream,
@@ -235,9 +239,9 @@ impl Socket for Connection {
         owed_bytes: u64,
     ) -> (Page, io::Result<()>) {
         let Self { stream, low_water, patience, .. } = self;
-        // Under TLS, some of what is owed may have left the kernel already.
+        // Under TLS, some of `owed_bytes` may already be in the TLS library's buffer.
         let owed_bytes = if matches!(stream, Stream::Tls(_)) { 0 } else { owed_bytes };
-        // In steps, so that it is not set again for each read.
+        // Round down to a power of two, so that the low-water mark is not set for each read.
         let step_bytes =
             owed_bytes.min(LOW_WATER_BYTES).checked_ilog2().map_or(1, |bits| 1 << bits);
         low_water.set(step_bytes);
@@ -245,14 +249,14 @@ impl Socket for Connection {
         if let Ok(result) = timeout(*patience, &mut read).await {
             return result;
         }
-        // A slow peer is not a silent one: take what has come, if anything has.
+        // The peer may only be slow: accept any bytes below the low-water mark.
         if low_water.has_bytes_waiting() {
             low_water.set(1);
             if let Ok(result) = timeout(*patience, &mut read).await {
                 return result;
             }
         }
-        // This ends the read, which gives the page back.
+        // The shutdown completes the pending read, which gives the page back.
         let _ = SockRef::from(&low_water.fd()).shutdown(Shutdown::Both);
         (read.await.0, Err(silent(*patience)))
     }
@@ -261,14 +265,14 @@ impl Socket for Connection {
         if matches!(self.stream, Stream::Tls(_)) {
             bytes = bytes.saturating_sub(Tls::BUFFER_BYTES).max(bytes / 2);
         }
-        // Setting a size turns the kernel's own tuning off, and it doubles the size for its bookkeeping.
-        // A refusal only costs memory that the kernel bounds.
+        // Setting a size turns the kernel's own tuning off, and the kernel doubles the size for its
+        // bookkeeping. If the call fails, that only costs memory, which the kernel bounds.
         if bytes < TUNED_BUFFER_BYTES {
             let _ = SockRef::from(&self.low_water.fd()).set_recv_buffer_size(bytes as usize / 2);
         }
     }
 
-    /// A receiver sees a loss as the packets that overtake it. Linux has counted those since 5.4.
+    /// A receiver sees a loss as out-of-order packets, which Linux has counted since 5.4.
     fn has_lost_packets(&self) -> bool {
         const REORDERED_PACKETS_MAX: u32 = 16;
         let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
@@ -308,8 +312,8 @@ impl Stream {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        // tokio-uring keeps the page of an abandoned read until it completes. Closing would not end
-        // the read, and this does.
+        // tokio-uring keeps the page of an abandoned read until the read completes. Closing the
+        // socket would not complete it, but a shutdown does.
         if let (Stream::Uring(stream), false) = (&self.stream, self.is_kept) {
             let _ = stream.shutdown(Shutdown::Both);
         }
@@ -363,7 +367,7 @@ impl LowWater {
     fn set(&mut self, bytes: libc::c_int) {
         if std::mem::replace(&mut self.bytes, bytes) != bytes {
             let len = size_of_val(&bytes) as libc::socklen_t;
-            // SAFETY: the pointer and length describe `bytes`. A refusal only costs speed.
+            // SAFETY: the pointer and length describe `bytes`. A failure only costs speed.
             unsafe {
                 libc::setsockopt(
                     self.fd,

@@ -28,7 +28,7 @@ pub(crate) struct Session {
 impl Session {
     pub fn new(settings: Shuffle, maps: u32, limits: &Limits, tally: Arc<Tally>) -> Result<Self> {
         check_id(&settings.job_id)?;
-        // The rest of the line is its fixed words and the partition.
+        // 80 bytes cover the request line's fixed text and the partition number.
         let ids_bytes_max = REQUEST_LINE_MAX - settings.job_id.len() - 80;
         let Shuffle { retry_for, maps_can_rerun, .. } = settings;
         let connections = limits.streams_max();
@@ -47,8 +47,8 @@ impl Session {
         })
     }
 
-    /// How many fetchers take the place of one that stays with its connection. Opening a connection is
-    /// mostly waiting, so more do that at once than would stage map outputs.
+    /// How many fetchers to start in place of one that stays with a one-pass connection. Opening a
+    /// connection is mostly waiting, so more fetchers may run for that than for staging.
     pub(super) fn successors(&self) -> usize {
         1 + usize::from(
             self.spare_fetchers
@@ -57,8 +57,9 @@ impl Session {
         )
     }
 
-    /// Fails once many connections have lost packets. A merge in one pass waits out each connection's
-    /// retransmission timeouts in turn, while staging keeps the link busy with the others.
+    /// Counts a connection that has lost packets, and fails once many have. A merge in one pass
+    /// waits out each connection's retransmission timeouts in turn, whereas staging keeps the link
+    /// busy with the other connections.
     pub(super) fn note_loss(&self) -> Result<()> {
         let (lossy, held) =
             (self.lossy_connections.fetch_add(1, Relaxed) + 1, self.tally.get().routes.one_pass);
@@ -100,7 +101,7 @@ impl Session {
     }
 }
 
-/// Ids go into a URL as they are.
+/// Ids go into a URL unescaped, so their characters are restricted.
 fn check_id(id: &str) -> Result<()> {
     let quoted = || crate::format::quote(id.as_bytes());
     shuffle::is_valid_id(id).then_some(()).ok_or_else(|| {

@@ -11,7 +11,8 @@ type OnFailure = Arc<dyn Fn(&FetchFailure<'_>) + Send + Sync>;
 type OnFetched = Arc<dyn Fn(u32) + Send + Sync>;
 type OnTransfer = Arc<dyn Fn(&str, u64, Duration) + Send + Sync>;
 
-/// What a [`Job`](crate::Job) needs to fetch from Hadoop's ShuffleHandler, or from a server like it.
+/// What a [`Job`](crate::Job) needs to fetch from Hadoop's ShuffleHandler, or from a server like
+/// it.
 #[derive(Clone)]
 pub struct Shuffle {
     pub(crate) job_id: String,
@@ -55,7 +56,8 @@ impl Shuffle {
     }
 
     /// Speaks HTTPS, as Hadoop does under `mapreduce.shuffle.ssl.enabled`. A certificate is checked
-    /// against the name in [`Source::shuffle`](crate::Source::shuffle). Each request has its own connection.
+    /// against the name in [`Source::shuffle`](crate::Source::shuffle). Each request has its own
+    /// connection.
     #[cfg(feature = "tls")]
     #[must_use]
     pub fn tls(mut self, config: Arc<rustls::ClientConfig>) -> Self {
@@ -63,8 +65,8 @@ impl Shuffle {
         self
     }
 
-    /// How long a connection may be silent, or take to open, before it is dropped. A minute by default.
-    /// Zero means no limit, as in Hadoop.
+    /// How long a connection may be silent, or take to open, before it is dropped. A minute by
+    /// default. Zero means no limit, as in Hadoop.
     #[must_use]
     pub fn read_timeout(mut self, timeout: Duration) -> Self {
         self.read_timeout = if timeout.is_zero() { Duration::MAX } else { timeout };
@@ -73,7 +75,7 @@ impl Shuffle {
 
     /// How long a map or a host may keep failing before the reduce does. Three minutes by default.
     ///
-    /// Waiting mends neither a wrong secret nor damaged data, so those get only a few quick tries.
+    /// Waiting fixes neither a wrong secret nor damaged data, so those get only a few quick tries.
     #[must_use]
     pub fn retry_for(mut self, duration: Duration) -> Self {
         self.retry_for = duration;
@@ -81,16 +83,16 @@ impl Shuffle {
     }
 
     /// Says that the caller can have a failing map run again, and then adds the new attempt. Every
-    /// failure is then retried for the whole of [`retry_for`](Self::retry_for), to give it time.
-    /// A failing host is asked for all of its maps without a pause, so that the caller hears of each.
+    /// failure is then retried for the whole of [`retry_for`](Self::retry_for), to give it time. A
+    /// failing host is asked for all of its maps without a pause, so that the caller hears of each.
     #[must_use]
     pub fn maps_can_rerun(mut self, can_rerun: bool) -> Self {
         self.maps_can_rerun = can_rerun;
         self
     }
 
-    /// Whether a connection may serve several requests, also those of the node's other reduces. On by
-    /// default. One that is idle takes a place on its server for about a second at most.
+    /// Whether a connection may serve several requests, also those of the node's other reduces. On
+    /// by default. An idle connection counts against its server's limit for about a second at most.
     #[must_use]
     pub fn keep_alive(mut self, keep_alive: bool) -> Self {
         self.keep_alive = keep_alive;
@@ -115,8 +117,8 @@ impl Shuffle {
         self
     }
 
-    /// Called for each staged map output with its host, its size, and the time that it took without any
-    /// wait for memory. It must not block.
+    /// Called for each staged map output with its host, its size, and the time that it took without
+    /// any wait for memory. It must not block.
     #[doc(hidden)]
     #[must_use]
     pub fn on_transfer(
@@ -127,7 +129,8 @@ impl Shuffle {
         self
     }
 
-    /// The node's idle connections serve any reduce, so none has one reduce's TLS.
+    /// Any reduce may take an idle connection, but TLS settings belong to one reduce. So TLS
+    /// connections are never reused.
     pub(super) fn reuses_connections(&self) -> bool {
         self.keep_alive && self.tls.is_none()
     }
@@ -170,9 +173,9 @@ pub struct FetchFailure<'a> {
 pub enum FailureKind {
     /// The host could not be reached.
     Connect,
-    /// It said nothing, or that it has a problem of its own.
+    /// The server did not reply, or reported an error of its own.
     Server,
-    /// It refused the request, or did not prove that it knows the secret.
+    /// The server refused the request, or did not prove that it knows the secret.
     Handshake,
     /// The reply stalled or ended early.
     Read,

@@ -1,7 +1,7 @@
 //! Reads one map output from its connection, a page at a time, as its merge asks for them.
 //!
-//! Hadoop's server has no range requests. So a connection that breaks, or that the server closes while
-//! it is idle, is resumed by asking again and skipping what the merge already has.
+//! Hadoop's server has no range requests. So a connection that breaks, or that the server closes
+//! while it is idle, is resumed by asking again and skipping what the merge already has.
 //!
 //! Invariant: the last page is given only once the whole map output has matched its checksum.
 
@@ -26,11 +26,12 @@ use crate::report::{Meter, Wait};
 const BACKOFF_FIRST: Duration = Duration::from_millis(5);
 const BACKOFF_MAX: Duration = Duration::from_secs(5);
 
-/// A merge needs all of its connections at once, so it may wait in vain for a server that is full.
+/// How long to retry a server that answers 429, if the map could be staged instead. A merge needs
+/// all of its connections at once, so a full server may never have room.
 const FULL_FOR_MAX: Duration = Duration::from_secs(2);
 
-/// A stream looks for lost packets before its first pages and while it waits for the merge, when
-/// starting again costs little.
+/// How many times a stream checks for lost packets. It checks before its first pages and while it
+/// waits for the merge, when restarting the reduce costs little.
 const LOOKS_FOR_LOSS: u32 = 8;
 const FIRST_LOOK_AFTER: Duration = Duration::from_millis(10);
 
@@ -56,7 +57,7 @@ pub(super) struct Stream<S> {
     meter: Meter,
 }
 
-/// The page always comes back, since its merge has no other.
+/// A result and the page, which is returned even on failure because the merge has no other.
 type Step<T> = (Page, Result<T, Stop>);
 
 impl<S: Socket> Stream<S> {
@@ -78,8 +79,8 @@ impl<S: Socket> Stream<S> {
         }
     }
 
-    /// Fills pages until the map output has ended, or its merge has. Fails only if the network is too
-    /// congested for one pass. Any other error goes to the merge.
+    /// Fills pages until the map output has ended, or its merge has. Fails only if the network is
+    /// too congested for one pass. Any other error goes to the merge.
     pub async fn serve(
         mut self,
         requests: PageRequests,
@@ -154,7 +155,7 @@ impl<S: Socket> Stream<S> {
         page.set_len(0);
         page.fill_from(&mut unread.drain(..len.min(unread.len())).as_slice());
         while let missing_bytes @ 1.. = len - page.len() {
-            // The kernel must be able to hold what we ask it to wait for.
+            // The low-water mark must fit in the socket's buffer.
             let owed_bytes = (missing_bytes as u64).min(self.origin.socket_bytes / 8);
             let outcome;
             (page, outcome) =
@@ -214,8 +215,8 @@ impl<S: Socket> Stream<S> {
         (page, outcome)
     }
 
-    /// How long to wait after a failure, unless it is time to give up. The first is nobody's fault: a
-    /// server may close a connection that has been idle.
+    /// How long to wait after a failure, or the error if it is time to give up. The first failure
+    /// is not counted, since a server may close a connection that has been idle.
     fn pause_after(&self, stop: Stop, tries: u32, failing_for: Duration) -> Result<Duration> {
         let (Origin { map, attempt, host, .. }, settings) = (&self.origin, &self.session.settings);
         let (map, pause) = (*map, (BACKOFF_FIRST * (1 << tries.min(16))).min(BACKOFF_MAX));

@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
-/// One copy of a map's output. Only [`Wanted`] makes one, and it must end there too.
+/// One copy of a map's output. [`Wanted`] creates and counts attempts, so it must also be told when
+/// one is no longer queued or being fetched.
 #[derive(Debug)]
 pub(crate) struct Attempt {
     pub map: u32,
@@ -18,7 +19,7 @@ pub(crate) struct Attempt {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Failures {
     pub count: u32,
-    /// Those of a kind that waiting does not mend.
+    /// How many of the failures were of a kind that waiting does not fix.
     pub strikes: u32,
     since: Duration,
 }
@@ -44,7 +45,7 @@ pub(super) struct Wanted {
     set_aside: Vec<(usize, Attempt)>,
 }
 
-/// Stands for an attempt's id, so that no map needs a second copy of that.
+/// The hash of an attempt's id, used as a key so that the id need not be copied.
 type IdHash = u64;
 
 fn hash(id: &str) -> IdHash {
@@ -66,8 +67,9 @@ impl Wanted {
         Attempt { map, id, failures: Failures::default() }
     }
 
-    /// Returns the attempts that were set aside in favour of this one, each with its host. The
-    /// caller queues them again, so that their map arrives or fails with their error.
+    /// Withdraws the attempt `id`. Returns the set-aside attempts whose map now has no other, each
+    /// with its host. The caller queues them again, so that the map arrives or fails with their
+    /// error.
     pub fn withdraw(&mut self, id: &str) -> Vec<(usize, Attempt)> {
         self.withdrawn.insert(hash(id));
         let mut revived = Vec::new();
@@ -87,13 +89,13 @@ impl Wanted {
         revived
     }
 
-    /// Returns false if the map was done already.
+    /// Marks `map` as done. Returns false if it was done already.
     pub fn finish(&mut self, map: u32) -> bool {
         self.is_done.resize(self.is_done.len().max(map as usize + 1), false);
         !std::mem::replace(&mut self.is_done[map as usize], true)
     }
 
-    /// If this returns false, the attempt is no longer counted and the caller drops it.
+    /// Whether `attempt` is still wanted. If not, it is no longer counted and the caller drops it.
     pub fn keep(&mut self, attempt: &Attempt) -> bool {
         let is_wanted = self.is_wanted(attempt);
         if !is_wanted {

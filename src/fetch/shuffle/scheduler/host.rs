@@ -10,28 +10,29 @@ use super::attempts::{Attempt, Failures, Wanted};
 pub(super) struct Host {
     pub name: Arc<str>,
     pub fresh: VecDeque<Attempt>,
-    /// By when they are due, and then by order of failure. Each is asked for alone, so that
-    /// one lost output cannot keep failing its neighbours.
+    /// Failed attempts, ordered by due time and then by order of failure. Each is requested alone,
+    /// so that one lost output cannot keep failing the others in its request.
     retries: BTreeMap<(Duration, u64), Attempt>,
     retries_made: u64,
     /// Retries and fresh maps take turns, so that neither starves the other.
     fresh_goes_next: bool,
-    /// How many requests to it are under way.
+    /// How many requests to this host are under way.
     pub requests: usize,
     pub failures: Failures,
     pub rests_until: Duration,
-    /// Whether, for as long as it fails, its fresh maps are asked for at once and in full requests.
+    /// Whether to skip the back-off for fresh maps while the host is failing, and ask for as many
+    /// as fit in a request, so that the caller soon hears of each lost map.
     pub is_surveyed: bool,
-    /// How many requests it had room for at its last 429, and until when that is believed.
+    /// How many requests the host was serving at its last 429, and until when that limit applies.
     crowded: Option<(usize, Duration)>,
-    /// Whether it is among the scheduler's turns.
+    /// Whether the host is in `Scheduler::turns`.
     pub is_listed: bool,
 }
 
 pub(super) enum Offer {
     Attempts(VecDeque<Attempt>),
     NotBefore(Duration),
-    /// Until an attempt is announced or a request ends.
+    /// Nothing to ask for until an attempt is announced or a request ends.
     Nothing,
 }
 
@@ -49,7 +50,7 @@ impl Host {
         self.retries.insert((due, self.retries_made), attempt);
     }
 
-    /// It has refused one more request than those that are under way.
+    /// After a 429, limits the host to the number of requests now under way, until `until`.
     pub fn note_crowding(&mut self, until: Duration) {
         self.crowded = Some((self.requests.max(1), until));
     }

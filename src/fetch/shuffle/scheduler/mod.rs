@@ -1,7 +1,8 @@
-//! Decides which maps to ask of which host, and when to try again. Has no sockets and is told the time.
+//! Decides which maps to ask of which host, and when to try again. Has no sockets and is told the
+//! time.
 //!
-//! Call [`Scheduler::poll_request`] for work, [`Scheduler::handle_delivered`] for each map that it
-//! brings, and [`Scheduler::handle_end`] with what is left of it.
+//! Call [`Scheduler::poll_request`] for a request, [`Scheduler::handle_delivered`] for each map
+//! that arrives, and [`Scheduler::handle_end`] with what is left of the request.
 //!
 //! Invariant: an attempt is in one place, its host's queues or one request, until its map is done,
 //! it is withdrawn, or it has failed for good. A map fails only when its last attempt does.
@@ -20,10 +21,11 @@ use self::host::{Host, Offer};
 use super::FailureKind;
 use crate::error::{Error, Result};
 
-/// Hadoop's server has one thread for a connection, so a host is asked for a few at once.
+/// Hadoop's server serves a connection on one thread, so each host gets a few requests at once.
 const REQUESTS_PER_HOST_MAX: usize = 4;
 
-/// While requests only open connections for one pass, and so end with their first bytes.
+/// The limit instead while requests only open one-pass connections. Such a request ends as soon as
+/// its first bytes arrive.
 const OPENINGS_PER_HOST_MAX: usize = 16;
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(5);
@@ -35,7 +37,8 @@ const BUSY_PAUSE_MIN: Duration = Duration::from_millis(20);
 /// How long after a 429 a host gets no more requests at once than it then had.
 const CROWDED_FOR: Duration = Duration::from_secs(10);
 
-/// How many failures of a kind that waiting does not mend an attempt may have, and a host in a row.
+/// The most strikes for one attempt, and in a row for one host. A strike is a failure that waiting
+/// does not fix, such as a wrong secret or damaged data.
 const ATTEMPT_STRIKES_MAX: u32 = 4;
 const HOST_STRIKES_MAX: u32 = 16;
 
@@ -43,7 +46,7 @@ const HOST_STRIKES_MAX: u32 = 16;
 #[derive(Debug)]
 pub(super) struct Request {
     pub host: Arc<str>,
-    /// Those not yet delivered.
+    /// The attempts that have not been delivered yet.
     pub attempts: VecDeque<Attempt>,
     host_index: usize,
 }
@@ -51,7 +54,7 @@ pub(super) struct Request {
 #[derive(Debug)]
 pub(super) enum Next {
     Request(Request),
-    /// Until something changes, or until this time.
+    /// Wait until the scheduler's state changes, or at most until this time.
     Wait(Option<Duration>),
     /// There is nothing to fetch, and never will be.
     Done,
@@ -63,7 +66,8 @@ pub(super) enum Fault {
     Busy {
         retry_after: Duration,
     },
-    /// Nobody is blamed, and each map is asked for alone.
+    /// The server answered in another order. No failure is counted, and each map is asked for
+    /// again, alone.
     OutOfOrder,
     /// The first map is to be read in one pass, so it is asked for again, alone.
     NeedsOwnConnection,
@@ -75,7 +79,7 @@ pub(super) enum Fault {
     },
 }
 
-/// An attempt that has just failed, and how often it has.
+/// A failed attempt's map, its id, and how often it has failed.
 pub(super) type Blame = (u32, Box<str>, u32);
 
 pub(super) struct Rules {
@@ -87,7 +91,7 @@ pub(super) struct Rules {
 }
 
 impl Rules {
-    /// The pause after so many failures in a row. It leaves time for several tries.
+    /// The pause after `failures` in a row. It is capped so that several tries fit in `retry_for`.
     fn backoff(&self, failures: Failures) -> Duration {
         let doubled = BACKOFF_FIRST * (1 << (failures.count - 1).min(16));
         doubled.min(BACKOFF_MAX).min(self.retry_for / 8)
@@ -134,7 +138,7 @@ impl Scheduler {
         });
         let host = &mut self.hosts[index];
         if !host.has_queue() && host.requests == 0 {
-            // It has had no chance to succeed since it failed, which may be long ago.
+            // The host has been idle since its last failure, which may be long ago.
             host.failures = Failures::default();
         }
         host.fresh.push_back(self.wanted.add(map, id));
@@ -159,8 +163,8 @@ impl Scheduler {
         self.is_closed = true;
     }
 
-    /// Says whether each request should be for one map, which may then keep its connection, and whether
-    /// some map has done that.
+    /// `asks_singly` limits each request to one map, which may then keep its connection. `has_held`
+    /// says that some map has already been admitted to one pass.
     pub fn ask_singly(&mut self, asks_singly: bool, has_held: bool) {
         (self.asks_singly, self.is_opening) = (asks_singly, asks_singly && has_held);
     }
@@ -213,7 +217,7 @@ impl Scheduler {
         self.requests -= 1;
         self.hosts[index].requests -= 1;
         match fault {
-            // The host is well, and has just got a connection back.
+            // The host is healthy and has just freed a connection, so its pause ends.
             None => self.hosts[index].rests_until = now,
             Some(Fault::OutOfOrder) => {
                 left.drain(..).for_each(|attempt| self.hosts[index].retry_at(now, attempt))
@@ -241,7 +245,8 @@ impl Scheduler {
         Request { host: Arc::clone(&host.name), attempts, host_index }
     }
 
-    /// A 429 is no failure, but a host that says nothing else for too long is as good as down.
+    /// Pauses a host after a 429. No map is blamed, but a host that answers only 429 for longer
+    /// than `retry_for` is treated as down.
     fn rest(
         &mut self,
         index: usize,
@@ -290,7 +295,8 @@ impl Scheduler {
             let failing_for = attempt.failures.add(is_strike, now);
             let failures = attempt.failures;
             blamed.push((attempt.map, attempt.id.clone(), failures.count));
-            // The host's record counts against an attempt only once that has had a try of its own.
+            // The host's failures count against an attempt only once the attempt has been retried
+            // alone.
             let is_hopeless = failing_for >= rules.retry_for
                 || (host_failing_for >= rules.retry_for && failures.count > 1)
                 || failures.strikes >= ATTEMPT_STRIKES_MAX
@@ -304,7 +310,7 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Gives the host a turn, if it needs one.
+    /// Adds the host to `turns`, if it has attempts queued and is not there yet.
     fn list(&mut self, index: usize) {
         let host = &mut self.hosts[index];
         if host.has_queue() && !host.is_listed {

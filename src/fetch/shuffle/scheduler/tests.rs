@@ -79,7 +79,8 @@ impl Rig {
         self.fail(request, fault)
     }
 
-    /// Fails every request until the scheduler gives up. Returns the map and the tries that it names.
+    /// Fails every request until the scheduler gives up. Returns the map and the tries that it
+    /// names.
     fn fail_all(&mut self, fault: &Fault) -> (u32, u32) {
         match (0..10_000).find_map(|_| self.fail_next(fault).err()) {
             Some(Error::Fetch { map, tries, .. }) => (map, tries),
@@ -121,7 +122,7 @@ fn takes_maps_as_they_are_announced_and_ends_only_when_closed() {
 fn a_withdrawn_attempt_is_never_asked_for_and_its_map_is_still_awaited() {
     let mut rig = Rig::on_one_host(40);
     rig.fail_next(&failed(FailureKind::Read)).unwrap();
-    // One waits for its retry, one is next in the queue, and one is in the midst of it.
+    // m0 waits for its retry, m1 is next in the queue, and m3 is in the middle of the queue.
     ["m0", "m1", "m3"].into_iter().for_each(|id| rig.scheduler.handle_withdraw(id));
     assert_eq!(rig.deliver_all(), Vec::from_iter([2].into_iter().chain(4..40)));
 
