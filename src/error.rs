@@ -55,8 +55,8 @@ pub enum Error {
     )]
     KeyTooLarge { map: u32, size_bytes: u64, limit_bytes: u64 },
 
-    /// A record is larger than an eighth of the memory that the node started with, or than a lowered
-    /// memory has room for.
+    /// A record is larger than an eighth of the memory that the node started with, or than a
+    /// lowered memory has room for.
     #[error(
         "input {map}: a record of {size_bytes} bytes is over the limit of {limit_bytes}, \
          which the memory sets; start with eight times the record's size"
@@ -74,13 +74,15 @@ pub enum Error {
     #[error("map {map} ({attempt}) from {host}: gave up at try {tries}: {problem}")]
     Fetch { map: u32, attempt: String, host: String, tries: u32, problem: String },
 
-    /// A server has closed a connection of a [one-pass](crate::OnePass) merge, and has no room for another.
+    /// A server has closed a connection of a [one-pass](crate::OnePass) merge, and has no room for
+    /// another.
     #[error(
         "map {map}: {host} has too few connections for a merge in one pass; stage the map outputs"
     )]
     ServerFull { map: u32, host: String },
 
-    /// The network loses packets under the many connections of [`OnePass::Auto`](crate::OnePass::Auto).
+    /// The network loses packets under the many connections of
+    /// [`OnePass::Auto`](crate::OnePass::Auto).
     #[error(
         "{connections} connections have lost packets, which makes one pass slow; stage the map outputs"
     )]
@@ -90,15 +92,18 @@ pub enum Error {
     #[error("input {map} was never delivered ({missing} missing in all); add or skip every one")]
     MissingMap { map: u32, missing: u32 },
 
-    /// A [`MapWriter`](crate::MapWriter) was dropped before it was finished, or a push while it was pending.
+    /// A [`MapWriter`](crate::MapWriter) was dropped before it was finished, or a push was dropped
+    /// while it was pending.
     #[error("input {map} was abandoned before its end; await every push, and finish any writer")]
     Abandoned { map: u32 },
 
-    /// The caller's own [`Source`](crate::Source) failed. [`Error::downcast`] gives its error type back.
+    /// The caller's own [`Source`](crate::Source) failed. [`Error::downcast`] gives its error type
+    /// back.
     #[error("input {map}: {cause}")]
     Source { map: u32, cause: Box<dyn std::error::Error + Send + Sync> },
 
-    /// A reduce would have had to wait for room. Either it was not to, or it feeds another or is fed by one.
+    /// The node is full and the reduce cannot wait: either a `try_` method was starting it, or it
+    /// reads or is read by another reduce.
     #[error("the node is full; try again when a reduce has ended, or give it more memory")]
     Full,
 
@@ -124,7 +129,7 @@ pub enum Error {
     #[error("the combiner failed: {0}")]
     Combiner(Box<dyn std::error::Error + Send + Sync>),
 
-    /// The combiner emitted a key that does not belong where its input stood.
+    /// The combiner emitted a key that is out of order at the position of its input.
     #[error("the combiner's output is out of order: it emitted {key} for the key {expected}")]
     CombinerOrder { key: String, expected: String },
 
@@ -136,7 +141,7 @@ pub enum Error {
     #[error("the reduce was cancelled")]
     Cancelled,
 
-    /// The reduce has failed, and its own error is given elsewhere.
+    /// The reduce has failed. The original error is returned by its `Groups`.
     #[error("the reduce has stopped: {0}")]
     Stopped(String),
 }
@@ -145,7 +150,7 @@ impl Error {
     /// The error of your own source or combiner, if it is an `E`.
     ///
     /// # Errors
-    /// Any other error, as it was.
+    /// Any other error, unchanged.
     pub fn downcast<E: std::error::Error + 'static>(self) -> Result<E> {
         match self {
             Self::Source { map, cause } => {
@@ -192,9 +197,9 @@ pub enum Damage {
     /// The index has too few partitions.
     #[error("it has {partitions} partitions, so none is number {partition}")]
     NoPartition {
-        /// The one that was asked for.
+        /// The partition that was asked for.
         partition: u32,
-        /// How many there are.
+        /// How many partitions the index has.
         partitions: usize,
     },
 }

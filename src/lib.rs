@@ -1,8 +1,9 @@
 //! Merges many sorted inputs into one stream of groups, inside a hard memory cap.
 //!
 //! A long-lived [`Node`] runs many merges and sorts at once, on all cores. Each takes sorted inputs
-//! from your own code, from files or from shuffle servers, spills what it must through io_uring, and
-//! gives you each key's values in order. This is the reduce side of Hadoop MapReduce, and needs no Hadoop.
+//! from your own code, from files or from shuffle servers, spills what it must through io_uring,
+//! and gives you each key's values in order. This is the reduce side of Hadoop MapReduce, and needs
+//! no Hadoop.
 //!
 //! ```
 //! use ringmerge::{Job, Node, Order, Source};
@@ -31,7 +32,7 @@
 //! | Merge your own tables, iterators or streams | [`Node::merge`], [`Source`] |
 //! | Give a reduce its inputs as they come | [`Node::reduce`], [`Inputs`] |
 //! | Reduce on all cores | [`Groups::fold_ranges`] |
-//! | Read the result, blocking or async; cancel it; watch it | [`Groups`], [`Control`], [`report`] |
+//! | Read (blocking or async), cancel or watch a reduce | [`Groups`], [`Control`], [`report`] |
 //! | Merge cursors or iterators on your own thread, with no node | [`Merge`] |
 //! | Write map outputs, or read and write Hadoop's types | [`mod@format`] |
 //!
@@ -44,7 +45,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `net` | The shuffle protocol: `Source::shuffle` and the `serve` module. |
-//! | `tls` | TLS for that protocol, with `rustls`. Your program enables one of its providers. |
+//! | `tls` | TLS for that protocol, with `rustls`. Your program enables a `rustls` provider. |
 //! | `zstd` | The Zstandard codec, which needs a C compiler. |
 //! | `cli` | The `ringmerge` command, which needs a C compiler too. |
 

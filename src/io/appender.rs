@@ -1,11 +1,11 @@
-//! Writes a new file from start to end, behind the caller's back and with no thread of its own.
+//! Writes a new file sequentially and asynchronously, with no thread of its own.
 //!
 //! Output must be synced before it is committed. Through the page cache that is a copy in the
 //! kernel and then one long wait; direct writes on a ring cost almost no CPU and overlap with the
 //! reducer. A file smaller than one buffer makes no ring.
 //!
-//! Invariant: only full buffers are written directly, so each such write is aligned. One that does
-//! not complete is repeated through the page cache, which gives the real error if there is one.
+//! Invariant: only full buffers are written directly, so each direct write is aligned. A short or
+//! failed write is repeated through the page cache, which gives the real error if there is one.
 
 use std::fs::File;
 use std::io;
@@ -23,18 +23,18 @@ use super::ring::{InFlight, Ring};
 
 const BUFFER_BYTES: usize = 512 << 10;
 const BUFFERS: usize = 8;
-/// Enough for common devices. One that wants more refuses the write, and gets a buffered one.
+/// Enough for common devices. If a device needs more, the write fails and is repeated buffered.
 const ALIGN_BYTES: usize = 4096;
-/// How far the file's length runs ahead, since a direct write that extends a file runs alone.
-/// That part is a hole, so it takes no room from anyone.
+/// How far the file's length is set ahead of the writes, since the kernel serializes direct writes
+/// that extend a file. The extra part is a hole, so it uses no disk space.
 const AHEAD_BYTES: u64 = 64 << 20;
 
 pub(crate) struct Appender {
     file: Arc<DiskFile>,
     filling: Buffer,
-    /// Where `filling` belongs.
+    /// The file offset at which `filling` will be written.
     offset: u64,
-    /// The file's length, where that was set ahead of the writes.
+    /// The length that was set ahead of the writes, or 0 if none was.
     length_bytes: u64,
     mode: Mode,
 }
@@ -70,7 +70,8 @@ impl Appender {
     /// The most memory that the buffers take.
     pub const MEMORY_BYTES: usize = BUFFERS * (BUFFER_BYTES + ALIGN_BYTES);
 
-    /// `file` is empty. Without `may_use_ring`, it is written with plain calls through the page cache.
+    /// `file` is empty. Without `may_use_ring`, it is written with plain calls through the page
+    /// cache.
     pub fn new(file: File, path: PathBuf, may_use_ring: bool) -> Self {
         Self {
             file: Arc::new(DiskFile::buffered(file, path)),
@@ -81,8 +82,8 @@ impl Appender {
         }
     }
 
-    /// Takes some of `bytes` and says how many. An error may be that of an earlier write, and
-    /// leaves the file unusable.
+    /// Takes a prefix of `bytes` and returns its length. An error may come from an earlier write,
+    /// and leaves the file unusable.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.filling.filled().len() == BUFFER_BYTES {
             self.write_buffer()?;
@@ -124,12 +125,12 @@ impl Appender {
             file.file.write_all_at(self.filling.filled(), offset)?;
             self.filling.clear();
             let (fd, flags) = (file.file.as_raw_fd(), libc::SYNC_FILE_RANGE_WRITE);
-            // SAFETY: the call takes no pointer. It only starts early what `finish` waits for.
+            // SAFETY: the call takes no pointer. It only starts the writeback that `finish` awaits.
             unsafe { libc::sync_file_range(fd, offset as _, BUFFER_BYTES as _, flags) };
             return Ok(());
         };
         if self.offset > self.length_bytes {
-            // Passing the limit on a file's size raises a signal. If this fails, writes are slower.
+            // Exceeding `RLIMIT_FSIZE` raises a signal. If `set_len` fails, writes are just slower.
             let (limit_bytes, _) = getrlimit(Resource::RLIMIT_FSIZE)?;
             self.length_bytes = (self.offset + AHEAD_BYTES).min(limit_bytes);
             _ = file.file.set_len(self.length_bytes);
@@ -156,7 +157,7 @@ impl Appender {
         Ok(())
     }
 
-    /// Completes what is in flight. All later writes are plain.
+    /// Completes the writes in flight. All later writes go through the page cache.
     fn become_plain(&mut self) -> io::Result<()> {
         let mut mode = std::mem::replace(&mut self.mode, Mode::Plain);
         if let Mode::Untried | Mode::Plain = mode {

@@ -6,7 +6,8 @@ use std::ops::Range;
 use super::{Piece, Spool};
 use crate::error::Result;
 
-/// The last consecutive resident pieces, as many as it takes to have `bytes`, and their size.
+/// Finds the last consecutive resident pieces, stopping once they add up to `bytes`. Returns their
+/// indices and their total size.
 pub(crate) fn last_resident(pieces: &VecDeque<Piece>, bytes: u64) -> (Range<usize>, u64) {
     let is_resident = |piece: &Piece| matches!(piece, Piece::Page(_));
     let end = pieces.iter().rposition(is_resident).map_or(0, |last| last + 1);
@@ -26,7 +27,7 @@ pub(crate) async fn evict(
 ) -> Result<()> {
     let (leaving, _) = last_resident(pieces, bytes);
     let behind = pieces.split_off(leaving.end);
-    // Pages may be shared with other segments, so what leaves is copied, not moved.
+    // Pages may be shared with other segments, so the evicted bytes are copied, not moved.
     for piece in pieces.split_off(leaving.start) {
         let Piece::Page(page) = piece else { unreachable!("it is resident") };
         spool.write(&page).await?;

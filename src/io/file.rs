@@ -17,7 +17,7 @@ use crate::memory::Page;
 
 pub(crate) struct DiskFile {
     pub file: File,
-    /// For errors: the file itself, or the directory of one that has no name.
+    /// For error messages: the file's path, or its directory if the file has no name.
     pub path: PathBuf,
     /// Offsets and lengths are multiples of this. It is 1 for a file that uses the page cache.
     pub alignment: usize,
@@ -49,7 +49,7 @@ impl DiskFile {
             ));
         }
         fcntl(&self.file, FcntlArg::F_SETFL(OFlag::O_DIRECT))?;
-        // Some file systems take the flag and refuse the I/O. An aligned write of one block tells.
+        // Some file systems accept the flag and refuse the I/O, so test with one aligned write.
         let buffer = vec![0; 2 * alignment];
         let block = &buffer[buffer.as_ptr().align_offset(alignment)..][..alignment];
         if let Err(error) = self.file.write_at(block, 0)
@@ -66,13 +66,14 @@ impl DiskFile {
         fstatfs(&self.file).is_ok_and(|stat| stat.filesystem_type() == TMPFS_MAGIC)
     }
 
-    /// Zero if the file system says that it has no direct I/O.
+    /// The alignment that direct I/O needs, or zero if the file system reports no direct I/O.
     fn direct_alignment(&self) -> usize {
-        // Less than a file system block makes the kernel zero the rest of it, and serializes writes.
+        // Less than a file system block makes the kernel zero the rest of it, and serializes
+        // writes.
         const BLOCK_BYTES: u32 = 4096;
         let mut stat = MaybeUninit::<libc::statx>::zeroed();
-        // SAFETY: the path is a C string and the buffer is a whole `statx`. It is all integers, so it
-        // is initialized even if the call fails, and then its mask is empty.
+        // SAFETY: the path is a C string and the buffer is a whole `statx`. It is all integers, so
+        // it is initialized even if the call fails, and then its mask is empty.
         let stat = unsafe {
             // glibc has a wrapper only from 2.28.
             libc::syscall(
@@ -92,13 +93,13 @@ impl DiskFile {
         }
     }
 
-    /// Reads as much as the page cache has, and returns how much that is. It never waits for a disk.
-    /// A kernel or a file system that cannot promise that gives nothing.
+    /// Reads only what the page cache has, and returns the number of bytes. It never waits for a
+    /// disk. Returns 0 if the kernel or the file system does not support such reads.
     pub fn read_cached(&self, buffer: &mut [u8], offset: u64) -> usize {
         let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
         let (fd, high_offset) = (self.file.as_raw_fd(), 0usize);
-        // SAFETY: the one vector describes `buffer`. The call is made by number since glibc has had it
-        // only from 2.26.
+        // SAFETY: the one vector describes `buffer`. The call is made by number since glibc has had
+        // it only from 2.26.
         let read_bytes = unsafe {
             libc::syscall(
                 libc::SYS_preadv2,
@@ -118,7 +119,8 @@ impl DiskFile {
         (data_bytes + Page::TRAILER_BYTES).next_multiple_of(self.alignment)
     }
 
-    /// Allocates blocks ahead of the writes, since a direct write that extends a file runs alone.
+    /// Allocates blocks ahead of the writes, since the kernel serializes direct writes that extend
+    /// a file.
     pub fn allocate_through(&self, end_bytes: u64, limit_bytes: u64) {
         let mut allocated = self.allocated_bytes.lock();
         if end_bytes > *allocated {
@@ -128,10 +130,10 @@ impl DiskFile {
                 (end_bytes + ahead_bytes(end_bytes, free_bytes)).min(limit_bytes.max(end_bytes));
             let (offset, length) =
                 (*allocated as libc::off_t, (target - *allocated) as libc::off_t);
-            // If the disk is full or cannot do this, the writes themselves will tell.
+            // If the disk is full, the writes will report it. They do not need `fallocate` to work.
             if fallocate(&self.file, FallocateFlags::empty(), offset, length) == Err(Errno::ENOSPC)
             {
-                // ext4 keeps what a failed call took. No write reaches past `allocated` yet.
+                // ext4 keeps the blocks of a failed call. No write reaches past `allocated` yet.
                 let _ = self.file.set_len(*allocated);
             }
             *allocated = target;
@@ -141,7 +143,8 @@ impl DiskFile {
     /// Closes a scratch file without waiting for its blocks to be freed. On a file system that is
     /// mounted with `discard` that takes a third of a second for each GiB.
     ///
-    /// A ring is torn down by a kernel worker, so one that has the last reference does the waiting.
+    /// The file is registered with a temporary ring, which then holds the last reference. A kernel
+    /// worker tears the ring down, and does the waiting.
     pub fn close_in_background(self) {
         if self.alignment > 1
             && *self.allocated_bytes.lock() > 64 << 20
@@ -152,8 +155,8 @@ impl DiskFile {
         }
     }
 
-    /// Gives some of the file's blocks back, few enough to be quick, and returns false if there were
-    /// none. No operation on the file may be in flight.
+    /// Frees some of the file's blocks, few enough to be quick. Returns false if none was freed. No
+    /// operation on the file may be in flight.
     pub fn shrink(&self) -> bool {
         let mut allocated = self.allocated_bytes.lock();
         let left_bytes = allocated.saturating_sub(64 << 20);
@@ -165,7 +168,8 @@ impl DiskFile {
     }
 }
 
-/// The output may need the rest of the disk, so only a small part of what is free is taken.
+/// How far to allocate ahead. The output may need the rest of the disk, so this takes only a small
+/// part of the free space.
 fn ahead_bytes(end_bytes: u64, free_bytes: u64) -> u64 {
     (end_bytes / 2).clamp(4 << 20, 1 << 30).min(free_bytes / 256)
 }

@@ -1,7 +1,7 @@
 //! Files: scratch space, and the threads that move pages to and from it.
 //!
 //! Invariant: an operation owns its page, its file and its place in that file until its own
-//! completion. Whoever asked for it may be gone by then.
+//! completion. The task that asked for it may be gone by then.
 
 mod appender;
 mod evict;

@@ -1,7 +1,7 @@
 //! One read or write of a page, from its request to its reply, on either back end.
 //!
-//! Checksums are checked here, and taken if a page has none yet, so they cost the merges nothing.
-//! Scratch is encrypted here too.
+//! Checksums are verified here, and computed if a page has none yet, so they cost the merges
+//! nothing. Scratch is encrypted here too.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -33,7 +33,7 @@ pub(super) enum Outcome {
     Written,
     Read(Page),
     Failed(io::Error, Page),
-    /// A connection could not give the page.
+    /// The connection failed before it filled the page.
     Broken(Box<Error>),
 }
 
@@ -46,7 +46,7 @@ pub(crate) struct Disk {
     metrics: Arc<Metrics>,
 }
 
-/// Where I/O threads take them from.
+/// The queue from which I/O threads take operations.
 #[derive(Clone)]
 pub(crate) struct DiskQueue {
     pub(super) operations: Consumer<Operation>,
@@ -76,7 +76,8 @@ impl Disk {
     }
 }
 
-/// What a reply that never comes means. A node that shuts down has cancelled its reduces before.
+/// The error for a reply that never comes. It means a panic, since a node that shuts down cancels
+/// its reduces first.
 pub(super) fn no_reply() -> Error {
     Error::Panicked("the I/O thread has ended; start a new node".into())
 }
@@ -111,7 +112,7 @@ impl DiskQueue {
 }
 
 /// Call [`prepare`](Self::prepare), then do each [`transfer`](Self::transfer) and pass its result
-/// to [`handle_result`](Self::handle_result), until that keeps the operation.
+/// to [`handle_result`](Self::handle_result), until that returns `None`.
 pub(crate) struct Operation {
     action: Action,
     page: Page,
@@ -120,7 +121,7 @@ pub(crate) struct Operation {
     reply: oneshot::Sender<Outcome>,
 }
 
-/// What is left to ask of the kernel.
+/// The part of a read or write that is still to be done.
 pub(crate) struct Transfer<'a> {
     pub file: &'a DiskFile,
     pub offset: u64,
@@ -129,7 +130,8 @@ pub(crate) struct Transfer<'a> {
 }
 
 impl Operation {
-    /// Returns `None` if nobody wants the operation any more.
+    /// Checksums and encrypts a page that is to be written. Returns `None` if the requester has
+    /// gone.
     pub fn prepare(mut self, metrics: &Metrics) -> Option<Self> {
         if self.reply.is_canceled() {
             metrics.io_queue_depth.subtract(1);
@@ -144,7 +146,7 @@ impl Operation {
         Some(self)
     }
 
-    /// Sleeps while scratch I/O is ahead of its rate. If it must, it calls `on_wait` first.
+    /// Sleeps while scratch I/O exceeds its rate limit. Calls `on_wait` before it sleeps.
     pub fn await_turn(&self, on_wait: impl FnOnce()) {
         if let Action::Write(slot, _) | Action::Read(slot) = &self.action {
             slot.throttle().pass(slot.file().sealed_bytes(self.page.len()), on_wait);
@@ -192,7 +194,7 @@ impl Operation {
         };
 
         if is_write && result.is_err() {
-            // The page may be written again, to another place.
+            // Decrypt the page, since it may be written again to another slot.
             self.apply_cipher();
         }
         let Self { action, page, done_bytes, since, reply } = self;
@@ -225,7 +227,8 @@ impl Operation {
         self.page.leak();
     }
 
-    /// The padding is covered too, since it holds whatever the page had before.
+    /// Encrypts or decrypts the page. That includes the padding, which holds the page's old
+    /// contents.
     fn apply_cipher(&mut self) {
         if let Action::Write(slot, _) | Action::Read(slot) = &self.action {
             let stored_bytes = slot.file().sealed_bytes(self.page.len());

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::memory::Page;
 
 pub(crate) struct Pulled {
-    /// It is read again after its end, and must then give nothing.
+    /// Must keep returning 0 bytes if it is read again after its end.
     pub reader: Pin<Box<dyn AsyncRead + Send + Sync>>,
     /// The most memory that the reader holds from its first read to its end.
     pub state_bytes: u64,

@@ -21,7 +21,7 @@ pub(super) struct Producer<T> {
     doorbells: Arc<SegQueue<Arc<Doorbell>>>,
 }
 
-/// What is left in the queue is dropped with the last clone, so that after a panic nobody waits for it.
+/// Queued items are dropped with the last clone, so that after a panic no task waits for a reply.
 pub(super) struct Consumer<T> {
     messages: Receiver<Message<T>>,
     producer: Producer<T>,
@@ -37,12 +37,13 @@ impl<T> Producer<T> {
     /// Drops `item` if every consumer has ended.
     pub fn send(&self, item: T) {
         let _ = self.messages.send(Some(item));
-        // With the fence in `try_recv_or_ring`: either that sees the item, or this sees the doorbell.
+        // Pairs with the fence in `try_recv_or_ring`: either the consumer sees the item, or this
+        // call sees the doorbell.
         fence(SeqCst);
         while let Some(doorbell) = self.doorbells.pop() {
             doorbell.is_listed.store(false, SeqCst);
             if doorbell.is_wanted.swap(false, SeqCst) {
-                // It fails only if the counter is full, and then it is readable already.
+                // The write fails only if the counter is full, and then the eventfd is readable.
                 let _ = doorbell.event.write(1);
             }
         }
@@ -64,7 +65,7 @@ impl<T> Consumer<T> {
         self.open(self.messages.try_recv().ok()?)
     }
 
-    /// If there is no item, the next one rings `doorbell`.
+    /// Takes an item. If there is none, the next `send` rings `doorbell`.
     pub fn try_recv_or_ring(&self, doorbell: &Arc<Doorbell>) -> Option<T> {
         doorbell.is_wanted.store(true, SeqCst);
         if !doorbell.is_listed.swap(true, SeqCst) {
@@ -74,7 +75,7 @@ impl<T> Consumer<T> {
         self.try_recv()
     }
 
-    /// The message to end is put back for the other consumers.
+    /// Unwraps a message. The end marker is put back for the other consumers.
     fn open(&self, message: Message<T>) -> Option<T> {
         if message.is_none() {
             self.producer.close();
@@ -99,7 +100,7 @@ impl<T> Clone for Consumer<T> {
 pub(super) struct Doorbell {
     event: EventFd,
     is_wanted: AtomicBool,
-    /// Whether the queue has it, which keeps it from being there twice.
+    /// Whether the doorbell is in the queue's list. This prevents duplicates there.
     is_listed: AtomicBool,
 }
 
@@ -113,12 +114,12 @@ impl Doorbell {
         self.event.as_raw_fd()
     }
 
-    /// Makes it unreadable again.
+    /// Makes the eventfd unreadable again.
     pub fn reset(&self) {
         let _ = self.event.read();
     }
 
-    /// Its thread is awake, so senders are spared the system call.
+    /// Stops senders from ringing while the thread is awake, which saves them a system call.
     pub fn mute(&self) {
         self.is_wanted.store(false, SeqCst);
     }

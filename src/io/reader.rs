@@ -19,7 +19,7 @@ use super::{Disk, DiskFile, Pulled};
 use crate::error::{Damage, Error, Result};
 use crate::memory::{Charge, Page, PagePool};
 
-/// A part of a stream. None is empty.
+/// A part of a stream. A piece is never empty.
 pub(crate) enum Piece {
     /// In the arena, charged to the budget.
     Page(Bytes),
@@ -31,7 +31,7 @@ pub(crate) enum Piece {
     File(Box<FileRange>),
     /// Still on its server, behind an open connection.
     Stream(Box<Stream>),
-    /// All of a stream, which a reader makes as it is needed.
+    /// A whole stream, which a reader produces on demand.
     Pulled(Box<Pulled>),
 }
 
@@ -50,7 +50,7 @@ impl Piece {
         matches!(self, Self::Page(_) | Self::Buffer(_))
     }
 
-    /// Whether it was staged, and memory had no room for it.
+    /// Whether the piece was staged but did not fit in memory.
     pub fn is_spilled(&self) -> bool {
         match self {
             Self::Scratch { .. } => true,
@@ -67,9 +67,10 @@ pub(crate) struct FileRange {
     disk: Disk,
     start: u64,
     end: u64,
-    /// What the bytes should have, and what they have had so far.
+    /// The expected checksum of the range, and the running checksum of the bytes read so far.
     checksums: [Hasher; 2],
-    /// Whether they have been read before. They are checked again in case the file has changed.
+    /// Whether the range has been read and verified once. It is verified again in case the file has
+    /// changed.
     is_verified: bool,
     _descriptor: SemaphoreGuardArc,
 }
@@ -117,7 +118,7 @@ impl FileRange {
         self.end += bytes;
     }
 
-    /// Takes note of the next page. The last is accepted only if all have been right.
+    /// Adds the next page to the checksum. At the last page, fails if the checksum does not match.
     fn accept(&mut self, page: Page) -> Result<Page> {
         self.checksums[1].update(page.as_ref());
         self.start += page.len() as u64;
@@ -135,8 +136,8 @@ impl FileRange {
         }
     }
 
-    /// Reads the next page on this thread, if the page cache has all of it. Its bytes are then in this
-    /// core's cache for their checksum and for whatever follows.
+    /// Reads the next page on this thread, if the page cache has all of it. The bytes are then in
+    /// this core's cache for the checksum and for decoding.
     fn read_if_cached(&self, mut page: Page) -> Option<Page> {
         page.set_len(self.len().min(page.capacity() as u64) as usize);
         let len = page.len();
@@ -149,7 +150,7 @@ impl FileRange {
 }
 
 pub(crate) struct Reader {
-    /// What has not been returned yet.
+    /// The pieces that have not been returned yet.
     pieces: VecDeque<Piece>,
     /// Reads of the next pages that are on disk, in order.
     reads: VecDeque<Reply>,
@@ -160,8 +161,8 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    /// `pool` must have `depth` pages for this reader unless all pieces are in memory, besides those
-    /// that it has returned before its last call.
+    /// Unless all pieces are in memory, `pool` must have `depth` pages for this reader, not
+    /// counting pages that the reader returned before its latest call.
     pub fn new(pieces: VecDeque<Piece>, pool: PagePool, depth: usize) -> Self {
         Self { ahead: (pieces.len(), 0), pieces, reads: VecDeque::new(), pool, depth }
     }
@@ -174,15 +175,16 @@ impl Reader {
         &self.pieces
     }
 
-    /// Puts pieces on scratch in the place of resident ones, and returns those. If the reader has had no
-    /// pages of its own so far, `pages` are added to its pool for it.
+    /// Replaces the resident pieces in `range` with their copies on scratch, `written`, and returns
+    /// the resident pieces. A reader that has had no pages for reading ahead gets them from
+    /// `pages`.
     pub async fn replace(
         &mut self,
         range: Range<usize>,
         written: VecDeque<Piece>,
         pages: Option<Charge>,
     ) -> Vec<Piece> {
-        // What has been read ahead is behind these pieces, and is read again.
+        // The reads in flight are for pieces after `range`. They are dropped and issued again.
         for read in std::mem::take(&mut self.reads) {
             drop(read.await);
         }

@@ -4,7 +4,7 @@
 //! So an idle node shows no iowait, and what is requested during one wait is the next batch.
 //!
 //! A new operation never depends on an earlier one to complete. The wait for a batch has a short
-//! limit, and once one has passed with nothing to do, the next operation wakes the thread.
+//! timeout. After a wait in which nothing happened, the next new operation wakes the thread.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -21,8 +21,8 @@ use super::queue::Doorbell;
 const ENTRIES: u32 = 128;
 const POLL_IDLE_MS: u32 = 2;
 
-/// How long new operations gather into a batch, for each that is in flight. A disk needs about that
-/// long for a page, so it does not run dry meanwhile.
+/// How long new operations may gather into a batch, for each operation in flight. A disk needs
+/// about that long for a page, so it does not go idle meanwhile.
 const GATHER_FOR_EACH: Duration = Duration::from_micros(100);
 const GATHER_FOR_MAX: Duration = Duration::from_millis(4);
 
@@ -74,7 +74,7 @@ impl<O: InFlight> Ring<O> {
         {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        // A filter may allow a ring to be made and not to be entered.
+        // A seccomp filter may allow `io_uring_setup` and forbid `io_uring_enter`.
         ring.submit()?;
         let in_flight = (0..depth).map(|_| None).collect();
         Ok(Self {
@@ -108,7 +108,7 @@ impl<O: InFlight> Ring<O> {
             .expect("there is an entry for each slot");
     }
 
-    /// It may return before that many operations have completed.
+    /// May return before `completions` operations have completed.
     pub(super) fn submit_and_wait(&mut self, completions: usize) -> io::Result<()> {
         unless_passing(self.ring.submit_and_wait(completions))
     }
@@ -142,7 +142,8 @@ impl DiskRing {
         let ring = if polled {
             builder.setup_sqpoll(POLL_IDLE_MS).build(ENTRIES)?
         } else {
-            // From Linux 6.1, completions can wait until this thread asks, instead of interrupting it.
+            // From Linux 6.1, completions can wait until this thread asks, instead of interrupting
+            // it.
             let deferred = builder.setup_single_issuer().setup_defer_taskrun().build(ENTRIES);
             deferred.or_else(|_| IoUring::new(ENTRIES))?
         };
@@ -177,12 +178,13 @@ impl DiskRing {
         }
     }
 
-    /// Returns whether the rate limit has held it up. Whatever has completed meanwhile goes next.
+    /// Starts an operation, and returns whether the rate limit delayed it. If so, the caller should
+    /// handle completions before it starts another.
     fn start_new(&mut self, operation: Operation, queue: &DiskQueue) -> bool {
         let Some(operation) = operation.prepare(&queue.metrics) else { return false };
         let mut has_waited = false;
         operation.await_turn(|| {
-            // The next call to enter the ring has any error that lasts.
+            // If the error persists, the next call that enters the ring reports it.
             _ = self.ring.submit_and_wait(0);
             has_waited = true;
         });
@@ -196,8 +198,8 @@ impl DiskRing {
         }
     }
 
-    /// Submits what is new, and waits for a part of what is in flight: enough to make a batch of
-    /// their successors, and little enough to keep the device busy meanwhile.
+    /// Submits the new operations, and waits for a third of those in flight: enough to make a batch
+    /// of their successors, and few enough to keep the device busy meanwhile.
     fn enter(&mut self, queue: &DiskQueue, has_reaped: bool) -> io::Result<()> {
         let ring = &mut self.ring;
         let (started, in_flight) = (std::mem::take(&mut ring.started), ring.in_flight());
@@ -237,7 +239,7 @@ impl DiskRing {
     }
 }
 
-/// After an error that passes, the entries are still queued.
+/// Ignores transient errors of `io_uring_enter`. The entries are still queued after those.
 fn unless_passing(entered: io::Result<usize>) -> io::Result<()> {
     entered.map(drop).or_else(|error| match error.raw_os_error() {
         Some(libc::EINTR | libc::EAGAIN | libc::EBUSY | libc::ENOMEM | libc::ETIME) => Ok(()),

@@ -24,7 +24,7 @@ pub(crate) type Unusable = (PathBuf, String);
 
 pub(crate) struct Scratch {
     volumes: Vec<(DiskFile, Disk)>,
-    /// Why there is no volume, for when one is needed.
+    /// Why there is no volume. Reported when a reduce first needs to spill.
     unusable: Option<Unusable>,
     page_bytes: u64,
     limit_bytes: u64,
@@ -122,8 +122,8 @@ impl Scratch {
         self.state.lock().extents_made
     }
 
-    /// If no space is in use, and none has been taken since there were `extents_made`, gives some of it
-    /// back and says whether there is more.
+    /// Frees some disk blocks if no space is in use and no extent has been made since the count was
+    /// `extents_made`. Returns whether it freed any, in which case more may be left.
     pub fn rest(&self, extents_made: u64) -> bool {
         let mut state = self.state.lock();
         if state.used_pages > 0 || state.extents_made != extents_made {
@@ -131,7 +131,7 @@ impl Scratch {
         }
         state.suspect.fill(false);
         let has_shrunk = self.volumes.iter().any(|(file, _)| file.shrink());
-        // Whoever has been waiting goes before the next step.
+        // Threads that wait for the lock get it before the next step.
         parking_lot::MutexGuard::unlock_fair(state);
         has_shrunk
     }
@@ -170,7 +170,7 @@ impl Drop for Extent {
     }
 }
 
-/// The place of one page.
+/// The location of one page on scratch.
 #[derive(Clone)]
 pub(crate) struct Slot {
     extent: Arc<Extent>,
@@ -182,7 +182,7 @@ impl Slot {
         Self { extent, index: 0 }
     }
 
-    /// The place `pages` further on, if the extent is that long.
+    /// The slot `pages` further on, if the extent is that long.
     pub(super) fn after(&self, pages: u64) -> Option<Self> {
         let index = self.index + pages;
         (index < self.extent.pages).then(|| Self { extent: Arc::clone(&self.extent), index })
@@ -219,20 +219,20 @@ impl Slot {
         self.file().allocate_through(self.offset() + scratch.page_bytes, limit_bytes);
     }
 
-    /// A page's trailer: the CRC-32 of its data, mixed with the place and its tenant so that a lost or
-    /// misplaced write is noticed too.
+    /// A page's trailer: the CRC-32 of its data, mixed with the slot's serial number so that a lost
+    /// or misplaced write is noticed too.
     pub(super) fn seal(&self, checksum: u32) -> [u8; 4] {
         (checksum ^ self.serial() as u32).to_le_bytes()
     }
 
-    /// Encrypts or decrypts all that is stored here, if the node encrypts its scratch.
+    /// Encrypts or decrypts this slot's bytes, if the node encrypts its scratch.
     pub(super) fn apply_cipher(&self, stored: &mut [u8]) {
         if let Some(key) = &self.extent.scratch.cipher_key {
             key.stream(&(u128::from(self.serial()) << 64).to_be_bytes(), 0)(stored);
         }
     }
 
-    /// No two pages that a node writes have the same, even where they reuse space.
+    /// A number that is unique to each page that the node writes, even where space is reused.
     fn serial(&self) -> u64 {
         self.extent.serial * EXTENT_PAGES_MAX + self.index
     }

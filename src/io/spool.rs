@@ -1,4 +1,5 @@
-//! Takes a stream of pages, keeps what the budget allows, and writes the rest behind.
+//! Takes a stream of pages, keeps what the budget allows, and writes the rest to scratch in the
+//! background.
 //!
 //! So only the overflow touches the disk, and a stream of any length never waits for memory.
 
@@ -17,9 +18,10 @@ use crate::report::{Meter, Wait};
 
 /// Which pages stay in memory.
 pub(crate) enum Keep {
-    /// Those whose room is set aside, which should be all. Any others are kept while there is room.
+    /// The pages that the charge pays for, normally all. Further pages are kept while there is
+    /// room.
     Reserved(Charge),
-    /// The first ones, until the budget refuses one.
+    /// The first pages, until the budget refuses one.
     WhileRoom(Account),
     Nothing,
 }
@@ -40,7 +42,8 @@ pub(crate) struct Spool {
     scratch: Arc<Scratch>,
     meter: Meter,
     keep: Keep,
-    /// The stream's own file, if it has one. Overflow is then noted, and not written again.
+    /// The file that the stream is read from, if any. Overflow is then left in that file instead of
+    /// being written to scratch.
     in_place: Option<FileRange>,
     /// Sizes the extents. A wrong guess costs only some space.
     expected_bytes: u64,
@@ -75,12 +78,13 @@ impl Spool {
         }
     }
 
-    /// Says that the stream is being read from the start of `range`, which is empty; or from no file.
+    /// Sets the file in which overflow is left. `range` is empty and starts where the stream
+    /// starts. With `None`, overflow goes to scratch.
     pub fn leave_overflow_in(&mut self, range: Option<FileRange>) {
         self.in_place = range;
     }
 
-    /// Where the pages are that have been kept or written so far.
+    /// The pieces that have been kept or written so far.
     pub fn pieces(&self) -> &VecDeque<Piece> {
         &self.pieces
     }
@@ -105,7 +109,8 @@ impl Spool {
         }
     }
 
-    /// As [`finish`](Self::finish), with the last page that was written as a [tail](Self::put_tail).
+    /// As [`finish`](Self::finish), with the last page that was written as a
+    /// [tail](Self::put_tail).
     pub async fn finish_packed(mut self, packer: &Packer) -> Result<VecDeque<Piece>> {
         self.open.take().map_or(Ok(()), |page| self.put_tail(page, None, packer))?;
         self.finish().await
@@ -122,14 +127,14 @@ impl Spool {
             if let Some(page) = self.pool.try_page() {
                 return Ok(page);
             }
-            // A failed write keeps its page, so look after our own before waiting for the pool.
+            // A failed write holds its page, so finish our own writes before waiting for the pool.
             if !self.settle_oldest().await? {
                 return Ok(self.meter.wait(Wait::Disk, self.pool.page()).await);
             }
         }
     }
 
-    /// `checksum` is the CRC-32 of the page, if the caller has it. Otherwise an I/O thread takes it.
+    /// Appends a page. `checksum` is its CRC-32, if known. Otherwise an I/O thread computes it.
     pub fn put(&mut self, mut page: Page, checksum: Option<u32>) -> Result<()> {
         let (len, capacity) = (page.len(), page.capacity() as u64);
         if len == 0 {
@@ -173,7 +178,7 @@ impl Spool {
         self.put(page, checksum)
     }
 
-    /// Waits for the writes, and returns where the stream is.
+    /// Waits for the writes, and returns the stream's pieces.
     pub async fn finish(mut self) -> Result<VecDeque<Piece>> {
         self.open.take().map_or(Ok(()), |page| self.put(page, None))?;
         while self.settle_oldest().await? {}
@@ -198,7 +203,7 @@ impl Spool {
         self.settle(outcome.ok()).await.map(|()| true)
     }
 
-    /// Notes where the oldest write went. If it failed, tries each of the other volumes.
+    /// Records the oldest write as a piece. If that write failed, retries on each other volume.
     async fn settle(&mut self, mut outcome: Option<Outcome>) -> Result<()> {
         let (mut slot, len, _) = self.writing.pop_front().expect("a write is in flight");
         let mut tried = Vec::new();

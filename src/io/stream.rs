@@ -1,6 +1,6 @@
 //! The reading end of a map output that is still on its server.
 //!
-//! A task on a fetcher's thread has the connection. It is sent pages to fill, as an I/O thread is.
+//! A task on a fetcher's thread owns the connection. Like an I/O thread, it is sent pages to fill.
 
 #![cfg_attr(not(feature = "net"), expect(dead_code))]
 

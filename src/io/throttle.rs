@@ -1,22 +1,22 @@
-//! Limits the rate of a node's scratch I/O. Each operation books the next stretch of time.
+//! Limits the rate of a node's scratch I/O. Each operation reserves the next interval of time.
 
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-/// The most idle time that may be made up for.
+/// The most idle time that a later burst may make up for.
 const BURST: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(crate) struct Throttle {
-    /// The bytes for each second, and when the last stretch ends.
+    /// The rate in bytes per second, and the end of the last reserved interval. `None` is no limit.
     state: Mutex<Option<(NonZeroU64, Instant)>>,
     changed: Condvar,
 }
 
 impl Throttle {
-    /// Whoever is waiting goes on.
+    /// Changes the rate, and releases the threads that are waiting.
     pub fn set_rate(&self, bytes_per_second: Option<NonZeroU64>) {
         *self.state.lock() = bytes_per_second.map(|rate| (rate, Instant::now()));
         self.changed.notify_all();

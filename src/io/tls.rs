@@ -14,15 +14,16 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Duplex for T {}
 
 type Handshake = dyn Fn(TcpStream, &str) -> Boxed<io::Result<Box<dyn Duplex>>> + Send + Sync;
 
-/// One side's settings. Whatever TLS itself refuses is an error of the kind `InvalidData`.
+/// The TLS settings of a client or a server. TLS failures are errors of kind `InvalidData`.
 #[derive(Clone)]
 pub(crate) struct Tls(Arc<Handshake>);
 
 impl Tls {
-    /// What a client's connection holds in this process: its read buffer, and a few of TLS's records.
+    /// What a client's connection holds in this process: its read buffer, and a few of TLS's
+    /// records.
     pub const BUFFER_BYTES: u64 = 128 << 10;
 
-    /// A client gives the server's `HOST:PORT`.
+    /// Runs the handshake. For a client, `host` is the server's `HOST:PORT`. A server ignores it.
     pub async fn handshake(&self, stream: TcpStream, host: &str) -> io::Result<Box<dyn Duplex>> {
         stream.set_nodelay(true)?;
         self.0(stream, host).await
@@ -37,7 +38,7 @@ impl Tls {
             let name = host.rsplit_once(':').map_or(host, |(name, _)| name);
             let name = name.trim_matches(['[', ']']).to_owned().try_into();
             let connector = connector.clone();
-            // Alone, rustls would ask the kernel for 4 KiB at a time.
+            // Without this buffer, rustls would read from the kernel 4 KiB at a time.
             let stream =
                 tokio::io::BufReader::with_capacity(Self::BUFFER_BYTES as usize / 2, stream);
             Box::pin(async move {

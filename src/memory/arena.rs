@@ -18,42 +18,45 @@ use crate::error::{Error, Result};
 /// The only size of huge page that is asked for.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-/// What an idle node keeps, so that a stream of small reduces does not fault it in each time.
+/// Free memory that an idle node keeps, so that a series of small reduces does not fault it in each
+/// time.
 const IDLE_BYTES: usize = 2 * HUGE_PAGE_BYTES;
 
-/// What is given back under one hold of the lock.
+/// The most memory that is returned to the kernel while the lock is held once.
 const TRIM_STEP_BYTES: usize = 16 << 20;
 
 pub(crate) struct Arena {
     frame_bytes: usize,
-    /// A huge page, or a frame if that is larger. Memory comes and goes in these where it can.
+    /// A huge page, or a frame if that is larger. Memory is taken from the kernel and returned to
+    /// it in whole granules where possible.
     granule_bytes: usize,
     state: Mutex<State>,
     on_unused: Box<dyn Fn() + Send + Sync>,
 }
 
-/// Frames are known by their addresses.
+/// Frames are identified by their addresses.
 #[derive(Default)]
 struct State {
     mappings: Vec<Range<usize>>,
-    /// The free frames: those freed lately, the last one last; other resident ones; and the rest.
+    /// A free frame is in `warm` (recently freed, newest last), in `resident` (the other resident
+    /// frames) or in `returned` (not resident).
     warm: Vec<usize>,
     resident: RangeSet<usize>,
     returned: RangeSet<usize>,
     capacity_bytes: usize,
     used_bytes: usize,
-    /// Of `warm` and `resident`, and the least that they have been since the last [`Arena::take_stock`].
+    /// The bytes in `warm` and `resident`, and their minimum since the last [`Arena::take_stock`].
     unused_bytes: usize,
     unused_bytes_min: usize,
-    /// Whether a part of a granule has been returned. Huge pages are then off, since khugepaged would
-    /// fill the hole in again behind the ledger's back.
+    /// Whether part of a granule has been returned. Huge pages are then off, since khugepaged would
+    /// make the hole resident again without the ledger knowing.
     has_holes: bool,
     /// Whether `on_unused` has been called since the last [`Arena::take_stock`].
     has_told: bool,
 }
 
 impl Arena {
-    /// `on_unused` is called when more is resident and free than an idle node keeps.
+    /// `on_unused` is called when the free resident memory exceeds `IDLE_BYTES`.
     pub(super) fn new(
         frame_bytes: usize,
         on_unused: impl Fn() + Send + Sync + 'static,
@@ -67,7 +70,7 @@ impl Arena {
         })
     }
 
-    /// Maps more address space, unless there are frames for `bytes`.
+    /// Maps more address space if the arena has fewer than `bytes` of frames.
     pub(super) fn grow_to(&self, bytes: usize) -> Result<()> {
         let mut state = self.state.lock();
         let more_bytes =
@@ -124,18 +127,18 @@ impl Arena {
         }
     }
 
-    /// Starts a period of watching. Returns how much beyond an idle node's share nobody has needed
-    /// since the last call, and how much is free now.
+    /// Starts a new observation period. Returns the resident bytes that stayed free throughout the
+    /// last period, and the resident bytes that are free now, each less `IDLE_BYTES`.
     pub fn take_stock(&self) -> [usize; 2] {
         let mut state = self.state.lock();
         let stock = [state.unused_bytes_min.min(state.unused_bytes), state.unused_bytes];
         (state.unused_bytes_min, state.has_told) = (state.unused_bytes, false);
-        // The lowest frames are used next, so the highest come to be free in whole granules.
+        // The lowest frames are used next, so that whole granules become free at the top.
         state.cool(self.frame_bytes);
         stock.map(|bytes| bytes.saturating_sub(IDLE_BYTES))
     }
 
-    /// Returns a part of `bytes` to the kernel, and says how much that is.
+    /// Returns up to about `bytes` to the kernel in one short step, and says how many bytes went.
     pub fn trim(&self, bytes: usize) -> usize {
         let mut state = self.state.lock();
         let returned_bytes = self.return_highest(&mut state, bytes.min(TRIM_STEP_BYTES));
@@ -144,7 +147,7 @@ impl Arena {
             state.has_holes = false;
             state.advise_huge_pages();
         }
-        // Whoever has been waiting goes before the next step.
+        // Threads that wait for the lock get it before the next step.
         MutexGuard::unlock_fair(state);
         returned_bytes
     }
@@ -157,8 +160,8 @@ impl Arena {
         self.state.lock().used_bytes / self.frame_bytes
     }
 
-    /// Returns one range of free frames, of up to `bytes` or a little more, and says how long it is.
-    /// It makes no first hole.
+    /// Gives the kernel the highest range of free frames, of up to `bytes` rounded up, and returns
+    /// its length. Only whole granules go, unless `has_holes` is already set.
     fn return_highest(&self, state: &mut State, bytes: usize) -> usize {
         state.cool(self.frame_bytes);
         let unit = if state.has_holes { self.frame_bytes } else { self.granule_bytes };
@@ -197,7 +200,8 @@ impl State {
         let advice =
             if is_wanted { MmapAdvise::MADV_HUGEPAGE } else { MmapAdvise::MADV_NOHUGEPAGE };
         for mapping in self.mappings.iter().filter(|_| !cfg!(miri)) {
-            // SAFETY: this advice changes no contents. A kernel without huge pages refuses it, harmlessly.
+            // SAFETY: this advice changes no contents. A kernel without huge pages refuses it,
+            // harmlessly.
             _ = unsafe { madvise(pointer(mapping.start), mapping.len(), advice) };
         }
     }
@@ -228,7 +232,7 @@ fn has_small_huge_pages(kernel_page_bytes: usize) -> bool {
 impl Drop for Arena {
     fn drop(&mut self) {
         for mapping in &self.state.get_mut().mappings {
-            // SAFETY: every frame holds the arena, so none is left.
+            // SAFETY: every frame keeps the arena alive, so no frame is left.
             _ = unsafe { munmap(pointer(mapping.start), mapping.len()) };
         }
     }

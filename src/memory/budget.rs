@@ -21,7 +21,7 @@ pub(crate) struct Budget {
     limits: Limits,
     pub(crate) arena: Arc<Arena>,
     state: Mutex<State>,
-    /// Notified whenever somebody who waits may be able to go on.
+    /// Notified whenever a waiting task may be able to proceed.
     changed: Event,
 }
 
@@ -35,7 +35,8 @@ struct State {
 }
 
 impl Budget {
-    /// `on_unused` is called when there may be pages or scratch space to give back. It must not block.
+    /// `on_unused` is called when there may be pages or scratch space to give back. It must not
+    /// block.
     pub fn new(limits: Limits, on_unused: impl Fn() + Send + Sync + 'static) -> Result<Arc<Self>> {
         let arena = Arena::new(limits.page_bytes as usize, on_unused);
         arena.grow_to(limits.memory_bytes as usize)?;
@@ -44,7 +45,8 @@ impl Budget {
         Ok(Arc::new(Self { limits, arena, state, changed: Event::new() }))
     }
 
-    /// Accounts are given out in the order of these calls, and at once unless their number is limited.
+    /// Queues a reduce for an account. Accounts are granted in call order, and at once unless the
+    /// number of concurrent reduces is limited.
     pub fn admit(self: &Arc<Self>) -> oneshot::Receiver<Account> {
         let (sender, receiver) = oneshot::channel();
         self.state.lock().queue.push_back(sender);
@@ -79,12 +81,12 @@ impl Budget {
         Ok(())
     }
 
-    /// Completes once the charges and the resident pages keep to the budget.
+    /// Completes once the charges and the resident pages fit in the budget.
     pub async fn shrunk(&self) {
         self.until(|state| !state.ledger.is_shrinking()).await;
     }
 
-    /// Who holds and wants what, for a simulation that has failed.
+    /// Dumps the ledger, for the report of a failed simulation.
     #[cfg(all(test, feature = "net"))]
     pub fn describe(&self) -> String {
         format!("{:?}", self.state.lock().ledger)
@@ -139,8 +141,8 @@ impl Budget {
         Some(Account(Arc::new(Entry { budget: Arc::clone(self), id, owes })))
     }
 
-    /// Makes a change, and then wakes the reduces that owe memory. `change` also returns whether it
-    /// concerns those who wait.
+    /// Applies `change`, then wakes the reduces that must spill. `change` also returns whether to
+    /// wake the tasks that wait for memory.
     fn update<T>(&self, change: impl FnOnce(&mut State) -> (T, bool)) -> T {
         let mut state = self.state.lock();
         let (output, concerns_waiters) = change(&mut state);
@@ -148,7 +150,8 @@ impl Budget {
         output
     }
 
-    /// Wakes whom a change concerns, once the lock is free.
+    /// Releases the lock, then wakes the reduces that must spill and, if `concerns_waiters`, the
+    /// tasks that wait for memory.
     fn announce(&self, mut state: MutexGuard<'_, State>, concerns_waiters: bool) {
         if state.ledger.finish_shrinking() {
             self.fit_arena(&state);
@@ -162,7 +165,7 @@ impl Budget {
         }
     }
 
-    /// Gives the kernel the free pages that the budget has no room for beside the heap.
+    /// Returns free pages to the kernel until the arena and the heap together fit in the budget.
     fn fit_arena(&self, state: &State) {
         let bytes = state.ledger.memory_bytes - self.limits.outside_bytes;
         self.arena.shrink_to(bytes.saturating_sub(state.heap_bytes) as usize);
@@ -175,7 +178,8 @@ impl State {
     }
 }
 
-/// One admitted reduce's claim on the budget. The reduce has left once every clone and charge is gone.
+/// One admitted reduce's claim on the budget. The account closes when its last clone and its last
+/// charge are dropped.
 #[derive(Clone)]
 pub(crate) struct Account(Arc<Entry>);
 
@@ -215,7 +219,7 @@ impl Account {
         self.0.owes.listen()
     }
 
-    /// Charges for so many pages, and for heap.
+    /// Charges for `pages` pages and `heap_bytes` of heap, if that much is free.
     pub fn try_charge(&self, kind: Use, pages: u64, heap_bytes: u64) -> Option<Charge> {
         self.try_charge_and(kind, pages, heap_bytes, None)
     }
@@ -224,7 +228,7 @@ impl Account {
         self.try_charge(Use::Data, pages, 0)
     }
 
-    /// Charges for the final merge. The error is what to [`want`](Self::want) for it.
+    /// Charges for the final merge. On failure, returns the bytes to pass to [`want`](Self::want).
     pub fn try_start_reading(&self, pages: u64, heap_bytes: u64) -> Result<Charge, u64> {
         self.try_charge_and(Use::Pinned, pages, heap_bytes, Some(holding::State::Reading))
             .ok_or_else(|| {
@@ -233,7 +237,7 @@ impl Account {
             })
     }
 
-    /// Says that the final merge can spill nothing more.
+    /// Records that the final merge has nothing left to spill.
     pub fn settle(&self) {
         self.0.budget.update(|State { ledger, .. }| {
             ledger.change(self.0.id, |held| held.state = holding::State::Settled);
@@ -241,13 +245,13 @@ impl Account {
         });
     }
 
-    /// Waits for pages, and meanwhile has others spill for them.
+    /// Waits until `pages` can be charged. Meanwhile, reduces are asked to spill to make room.
     pub async fn charge(&self, kind: Use, pages: u64) -> Charge {
         let charge = self.wait(pages, |_| Some(kind)).await;
         charge.expect("it never gives up")
     }
 
-    /// As [`charge`](Self::charge), for data. Gives up as soon as `worth_waiting` says so.
+    /// As [`charge`](Self::charge), for data. Gives up as soon as `worth_waiting` returns false.
     pub async fn data(&self, pages: u64, worth_waiting: impl Fn(&Room) -> bool) -> Option<Charge> {
         if let Some(charge) = self.try_data(pages) {
             return Some(charge);
@@ -260,7 +264,8 @@ impl Account {
         self.wait(pages, kind).await
     }
 
-    /// Keeps `want` at `bytes` for `kind`.
+    /// Registers in `want` that the caller waits for `bytes` of `kind`, replacing any earlier
+    /// request.
     pub fn want(&self, want: &mut Option<Want>, kind: Use, bytes: u64) {
         if want.as_ref().is_none_or(|want| (want.kind, want.bytes) != (kind, bytes)) {
             let new = Want { account: self.clone(), kind, bytes };
@@ -294,7 +299,8 @@ impl Account {
         let (Entry { budget, id, .. }, page_bytes) = (&*self.0, self.limits().page_bytes);
         let bytes = pages.saturating_mul(page_bytes).saturating_add(heap_bytes);
         let mut state = budget.state.lock();
-        // A refusal wakes nobody. A debtor that it woke would only ask again.
+        // A refused charge wakes nobody: a reduce that owes memory would wake, retry and be refused
+        // in a loop.
         if !state.ledger.try_charge(*id, kind, bytes) {
             return None;
         }
@@ -309,13 +315,13 @@ impl Account {
         Some(Charge { account: self.clone(), kind, bytes, heap_bytes })
     }
 
-    /// The caller has a charge for it.
+    /// The caller must hold a charge for the frame.
     pub(super) fn take_frame(&self) -> Frame {
         self.0.budget.arena.take()
     }
 }
 
-/// Bytes that somebody is waiting for, until this is dropped.
+/// A request for memory that is not free. The ledger counts it until it is dropped.
 pub(crate) struct Want {
     account: Account,
     kind: Use,
@@ -367,7 +373,8 @@ impl Charge {
         Self { account: self.account.clone(), kind: self.kind, bytes, heap_bytes }
     }
 
-    /// Adds a charge of the same account to this one. If its use is another, the caller then frees as much data.
+    /// Adds another charge of the same account to this one. If the two have different uses, the
+    /// caller must then free the same amount of data.
     pub fn absorb(&mut self, mut other: Self) {
         let Entry { budget, id, .. } = &*self.account.0;
         assert!(Arc::ptr_eq(&self.account.0, &other.account.0));
@@ -382,7 +389,8 @@ impl Charge {
         self.heap_bytes += std::mem::take(&mut other.heap_bytes);
     }
 
-    /// Has `bytes` of this charge pay for heap. Free pages go back to the kernel before the heap grows.
+    /// Spends `bytes` of this charge on heap instead of pages. Free pages go back to the kernel
+    /// before the heap grows.
     pub fn spend_on_heap(&mut self, bytes: u64) {
         let budget = &self.account.0.budget;
         self.heap_bytes += bytes;

@@ -1,7 +1,7 @@
-//! Heap buffers that one merge uses again and again, and gives back to the kernel at its end.
+//! Heap buffers that one merge reuses, and gives back to the kernel when it ends.
 //!
-//! An allocator keeps what a thread has freed, for that thread. With many threads that adds up to
-//! more than the budget. So a large buffer is emptied of its pages before the allocator gets it.
+//! An allocator caches freed memory for each thread. With many threads that adds up to more than
+//! the budget. So a large buffer's pages go back to the kernel before the buffer is freed.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -9,24 +9,25 @@ use std::sync::Arc;
 use nix::sys::mman::{MmapAdvise, madvise};
 use parking_lot::Mutex;
 
-/// What the allocator may keep of one buffer. Below this, the system call costs more than it saves.
+/// Buffers up to this size are simply freed: the system call would cost more than it saves.
 const KEPT_BYTES_MAX: usize = 32 << 10;
 
 /// The largest page size of any Linux port that we build for.
 const KERNEL_PAGE_BYTES_MAX: usize = 64 << 10;
 
-/// Lends buffers, the most recently used first. Whoever takes one has charged the budget for it.
+/// Lends buffers, the most recently used first. The borrower must have charged the budget.
 pub(crate) struct Buffers<T>(Mutex<State<T>>);
 
 struct State<T> {
     idle: Vec<Vec<T>>,
-    /// Of all buffers, lent or idle. Idle ones are freed to keep it under `len_max`.
+    /// The total capacity of all buffers, lent or idle. Idle buffers are freed to keep the total
+    /// under `len_max`.
     len: usize,
     len_max: usize,
 }
 
 impl<T> Buffers<T> {
-    /// `len_max` is how many items the buffers that are lent at one time can hold at most.
+    /// `len_max` is the largest total capacity, in items, that is on loan at one time.
     pub fn new(len_max: usize) -> Arc<Self> {
         Arc::new(Self(Mutex::new(State { idle: Vec::new(), len: 0, len_max })))
     }

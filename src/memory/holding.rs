@@ -2,24 +2,25 @@
 
 use super::Limits;
 
-/// What a charge is for. That decides what it must leave free, and who can make its holder give it back.
+/// What a charge is for. The use decides how much the charge must leave free, and whether its
+/// memory can be reclaimed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Use {
-    /// Records at rest, which a spill can free.
+    /// Stored records, which a spill can free.
     Data,
-    /// Data within a reduce's first few pages. It may take whatever is free.
+    /// Data within a reduce's first few pages. It may take any free memory.
     FirstData,
-    /// Data of a stream that can as well go to scratch.
+    /// Data that can go to scratch instead, so it leaves room for the data that others wait for.
     SpareData,
     /// A page that an input passes through.
     Transit,
     /// A spill, or a merge that writes a run. It ends without the caller's help.
     Pass,
-    /// A final merge, which lasts as long as its reader likes.
+    /// A final merge, which holds its memory for as long as the caller takes to read it.
     Pinned,
     /// The page for a connection's headers. It is held while the connection waits for other pages.
     Inbox,
-    /// A long record that is put together for the reader.
+    /// A long record that is assembled in one buffer for the reader.
     Record,
 }
 
@@ -63,7 +64,7 @@ impl Holding {
         self.data + self.transit + self.pass + self.pinned + self.record
     }
 
-    /// What it may keep for as long as its reader likes.
+    /// The bytes that the reduce may hold for as long as its reader takes.
     pub fn kept(&self) -> i64 {
         self.pinned + if self.state == State::Filling { 0 } else { self.data }
     }
@@ -76,19 +77,20 @@ impl Holding {
 /// The sums over some reduces' holdings.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Totals {
-    /// Without a state.
+    /// The sum for each use. Its `state` is meaningless.
     pub held: Holding,
     pub reading_data: i64,
     pub settled_data: i64,
     pub readers: i64,
-    /// The reduces that hold more than a few pages, and what all the others hold.
+    /// The numbers of reduces that hold more than a few pages, before and during their final merge;
+    /// and the bytes that all other reduces hold.
     pub large_fillers: i64,
     pub large_readers: i64,
     pub small_bytes: i64,
 }
 
 impl Totals {
-    /// Adds a holding if `sign` is 1, and takes it away if that is -1.
+    /// Adds `holding` if `sign` is 1, and subtracts it if `sign` is -1.
     pub fn count(mut self, sign: i64, holding: &Holding, limits: &Limits) -> Self {
         let Holding { state, data, transit, pass, pinned, record } = *holding;
         self.held.data += sign * data;

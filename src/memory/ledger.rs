@@ -1,4 +1,5 @@
-//! Counts who holds how much of the budget, and says who must spill. Performs no I/O and never waits.
+//! Counts who holds how much of the budget, and says who must spill. Performs no I/O and never
+//! waits.
 //!
 //! ```text
 //! │ long records │ a spill │ transit │ data and final merges ──►     │ floors │ headroom │
@@ -7,7 +8,7 @@
 //!
 //! Nothing is set aside for any one reduce. Progress rests on three rules:
 //! 1. The reserves are never lent, so some data can always be received and spilled.
-//! 2. Whoever lacks memory says so, and the reduces with the most data then *owe* it, and spill.
+//! 2. A task that lacks memory registers a want. The reduces with the most data *owe* it and spill.
 //! 3. Later reduces never pin what the oldest needs for its final merge.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,23 +19,25 @@ use super::holding::{Holding, State, Totals, Use};
 /// Reduces are numbered as they are admitted, so a lower number is older.
 pub(super) type Id = u64;
 
-/// Each reduce's tasks and queues are outside the budget. A node that has one for each so many bytes is full.
+/// A reduce's tasks and queues are outside the budget, so a node counts as full once it has one
+/// reduce for every this many bytes of budget.
 const BYTES_FOR_EACH_REDUCE: u64 = 64 << 10;
 
-/// Only so many reduces are asked to spill at once.
+/// The most reduces that are asked to spill at once.
 const DEBTORS_MAX: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct Ledger {
     pub(super) limits: Limits,
     pub(super) memory_bytes: u64,
-    /// The budget that the charges still keep to. It lags behind one that has been lowered.
+    /// The bound that the charges are known to be under. After the budget is lowered, this stays at
+    /// the old value until enough has been freed.
     ceiling_bytes: u64,
     pub(super) holdings: BTreeMap<Id, Holding>,
     pub(super) totals: Totals,
-    /// The reduces that can spill, by their data.
+    /// The reduces that can spill, ordered by their bytes of data.
     spillable: BTreeSet<(i64, Id)>,
-    /// The bytes that are being waited for, by their use.
+    /// The bytes that tasks are waiting for, indexed by `Use`.
     wanted: [i64; Use::COUNT],
     admitted: u64,
     peak_bytes: u64,
@@ -55,7 +58,7 @@ impl Ledger {
         }
     }
 
-    /// Admits a reduce, unless as many are running as may.
+    /// Admits a reduce, unless `reduces_max` are already running.
     pub fn open(&mut self) -> Option<Id> {
         (self.holdings.len() < self.limits.reduces_max).then(|| {
             self.admitted += 1;
@@ -70,7 +73,8 @@ impl Ledger {
         self.totals = self.totals.count(-1, &held, &self.limits);
     }
 
-    /// Whether a new reduce would be one too many, or would have to wait for another's reader.
+    /// Whether a new reduce would exceed the limit on reduces, or would have to wait for memory
+    /// that final merges hold.
     pub fn is_full(&self) -> bool {
         let reduces_max =
             ((self.memory_bytes / BYTES_FOR_EACH_REDUCE) as usize).max(self.limits.shares);
@@ -79,7 +83,7 @@ impl Ledger {
                 < self.limits.data_floor_bytes() as i64
     }
 
-    /// The bytes charged now, and the most that ever were.
+    /// The bytes charged now, and their peak.
     pub fn used_bytes(&self) -> (u64, u64) {
         (self.totals.held.total() as u64, self.peak_bytes)
     }
@@ -93,7 +97,7 @@ impl Ledger {
         self.ceiling_bytes > self.memory_bytes
     }
 
-    /// Returns true once for each lowered budget: when the charges have come to keep to it.
+    /// Returns true once for each lowered budget, when the charges first fit in it.
     pub fn finish_shrinking(&mut self) -> bool {
         let has_shrunk = self.is_shrinking() && self.free() >= 0;
         self.ceiling_bytes = if has_shrunk { self.memory_bytes } else { self.ceiling_bytes };
@@ -135,7 +139,8 @@ impl Ledger {
         self.wanted != [0; Use::COUNT]
     }
 
-    /// Who must spill how much: the largest first, until what is missing is covered.
+    /// The reduces that must spill, and how many bytes each. Those with the most data come first,
+    /// until the shortfall is covered.
     pub fn debts(&self) -> impl Iterator<Item = (Id, u64)> {
         // Large reduces also restore the headroom, once small ones have taken a quarter of it.
         let keeps_headroom = self.limits.can_spill && self.limits.reduces_max > 1;
@@ -153,7 +158,7 @@ impl Ledger {
         })
     }
 
-    /// How much must be spilled for those who wait, or for a lowered budget.
+    /// The bytes that must be spilled to satisfy the waiting tasks, or to fit a lowered budget.
     fn missing(&self) -> i64 {
         let (free, wanted) = (self.free(), |kind: Use| self.wanted[kind as usize]);
         let lacks = |wanted: i64, free: i64| if wanted > 0 { wanted - free } else { 0 };
@@ -176,18 +181,19 @@ impl Ledger {
             Use::Data | Use::SpareData => {
                 let waiting = data_floor + self.wanted[Use::Data as usize];
                 let ample = self.ample_now(1) - if kind == Use::Data { 0 } else { waiting };
-                // Beside a much larger reduce, one may take the memory first and have that one spill.
+                // A reduce may take memory at once if a much larger reduce can spill afterwards.
                 let minor =
                     (self.most_data(Some(id)) / 2 - held.data).min(free - self.headroom() / 2);
                 ample.max(minor).max(free.min(data_floor - held.data))
             }
             Use::FirstData => free,
-            // Streams wait for data while they hold these two, so half of the memory is left for data.
+            // Streams hold transit and inbox pages while they wait for data pages, so both must
+            // leave memory for data: transit pages half of it, inboxes the data floor.
             Use::Transit => {
                 transit + free.min(self.unpinned() / 2 - self.totals.held.transit).max(0)
             }
             Use::Inbox => free.min(self.unpinned() - data_floor),
-            // Under a lowered budget, spills go on inside the one before.
+            // While the budget is being lowered, a spill may still use the old budget.
             Use::Pass => {
                 let floor = limits.merge_floor_bytes as i64 - self.totals.held.pass;
                 (free + pass).max(floor.min(self.free_in(self.ceiling_bytes) + pass))
@@ -208,7 +214,7 @@ impl Ledger {
         (reserve as i64 - self.holdings.values().next().map_or(0, |held| held.record)).max(0)
     }
 
-    /// What is neither held nor reserved. It is negative only under a lowered budget.
+    /// The bytes that are neither held nor reserved. Negative only under a lowered budget.
     pub(super) fn free(&self) -> i64 {
         self.free_in(self.memory_bytes)
     }
@@ -227,7 +233,7 @@ impl Ledger {
         [record - held.record, pass - held.pass, transit - held.transit].map(|bytes| bytes.max(0))
     }
 
-    /// What is free on an empty node.
+    /// The bytes that are free on an empty node.
     pub(super) fn pool(&self) -> i64 {
         self.limits.pool_bytes(self.memory_bytes)
     }
@@ -236,7 +242,7 @@ impl Ledger {
         self.unpinned_beside(&self.totals) - self.totals.reading_data
     }
 
-    /// What is left once all that can be spilled of `others` has been.
+    /// The bytes that would be left once the reduces summed in `others` had spilled all they can.
     pub(super) fn unpinned_beside(&self, others: &Totals) -> i64 {
         let [record_reserve, ..] = self.limits.reserves(self.memory_bytes);
         self.pool()
@@ -245,7 +251,7 @@ impl Ledger {
             - (others.held.record - record_reserve).max(0)
     }
 
-    /// What large reduces leave free, so that a small one need not wait for their spill.
+    /// The bytes that large reduces leave free, so that a small reduce need not wait for a spill.
     pub(super) fn headroom(&self) -> i64 {
         if self.limits.reduces_max > 1 { self.memory_bytes as i64 / 32 } else { 0 }
     }
@@ -257,7 +263,8 @@ impl Ledger {
         (fillers * self.limits.work_floor_bytes() as i64 - pass - transit).max(0)
     }
 
-    /// What is free for a large reduce's data once the passes have ended, if at least so many are filling.
+    /// The bytes free for a large reduce's data once the running passes have ended, assuming that
+    /// at least `fillers_min` large reduces are taking in data.
     pub(super) fn ample(&self, fillers_min: i64) -> i64 {
         let Totals { held, large_fillers, .. } = self.totals;
         self.pool()
@@ -267,7 +274,7 @@ impl Ledger {
             - self.headroom()
     }
 
-    /// The same at this moment, without what merges are waiting for.
+    /// As `ample`, but limited to what is free now, and less what merges are waiting for.
     fn ample_now(&self, fillers_min: i64) -> i64 {
         let wanted = self.wanted[Use::Pinned as usize] + self.wanted[Use::Pass as usize];
         self.ample(fillers_min).min(self.free() - self.headroom()) - wanted
@@ -277,7 +284,7 @@ impl Ledger {
         self.spillable.iter().rev().find(|(_, id)| Some(*id) != except).map_or(0, |(data, _)| *data)
     }
 
-    /// What any reduce but the oldest must leave unpinned.
+    /// The bytes that reduce `id` must leave unpinned for the oldest reduce's final merge.
     fn kept_for_oldest(&self, id: Option<Id>) -> i64 {
         let oldest = self.holdings.first_key_value().filter(|(oldest, _)| Some(**oldest) != id);
         oldest.map_or(0, |(_, held)| (self.limits.merge_floor_bytes as i64 - held.kept()).max(0))
@@ -288,7 +295,8 @@ impl Ledger {
         self.pinnable_of(id, self.unpinned() + self.holdings[&id].kept())
     }
 
-    /// The same, if other final merges left it `unpinned`. Some is left for those that come later.
+    /// As `pinnable`, if the other final merges left `unpinned` bytes. Part of that is kept for
+    /// later final merges.
     pub(super) fn pinnable_of(&self, id: Id, unpinned: i64) -> i64 {
         let unpinned = unpinned - self.kept_for_oldest(Some(id));
         let readers = self.totals.readers + i64::from(self.holdings[&id].state == State::Filling);

@@ -13,26 +13,29 @@ const STREAMS_MIN: usize = 8;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub memory_bytes: u64,
-    /// What is spent outside the ledger: on many threads, and on whatever the caller has reserved.
+    /// Memory that the ledger does not count: extra threads, and what the caller has reserved.
     pub outside_bytes: u64,
     /// How many reduces may run at once.
     pub reduces_max: usize,
     /// Pages and floors are sized for this many large reduces at once.
     pub shares: usize,
-    /// Whether the reduces are known to be alike, so that each plans for an equal share from its start.
+    /// Whether the reduces are known to be alike, so that each plans for an equal share from its
+    /// start.
     pub divides_evenly: bool,
     pub can_spill: bool,
     pub threads: usize,
     pub page_bytes: u64,
     pub key_bytes_max: u64,
     pub record_bytes_max: u64,
-    /// For how many of the largest records there is a reserve. A second is for the oldest reduce alone.
+    /// How many records of the maximum size have memory reserved: 1 or 2. The second reserve is
+    /// only for the oldest reduce.
     pub record_reserves: u64,
     /// The pages through which one reduce's map outputs arrive.
     pub transit_pages: u64,
-    /// What any merge of a job must be able to do with, and the oldest reduce can always have.
+    /// The memory that the oldest reduce can always get. A job is refused unless its smallest merge
+    /// fits in this.
     pub merge_floor_bytes: u64,
-    /// What is enough for a merge of most jobs.
+    /// Enough memory for a two-way merge in most jobs.
     pub smallest_merge_bytes: u64,
 }
 
@@ -43,13 +46,14 @@ impl Limits {
     const TRANSIT_RESERVE_PAGES: u64 = 4;
     const DATA_FLOOR_PAGES: u64 = 8;
 
-    /// As many as can each have a workable floor, up to eight.
+    /// How many large reduces the budget is sized for: as many as get 5 MiB each, from one to
+    /// eight.
     pub fn default_shares(memory_bytes: u64) -> usize {
         (memory_bytes / (5 * MIB)).clamp(1, 8) as usize
     }
 
-    /// The threads of each stage that a budget allows, and what they cost. A few fit in what a process
-    /// may take beyond its budget, and the others take at most a twentieth of it.
+    /// Returns how many threads each stage may have, and their cost in bytes. The first few fit in
+    /// what a process may use beyond its budget. The others take at most a twentieth of the budget.
     pub fn affordable_threads(memory_bytes: u64, wanted: usize) -> (usize, u64) {
         const FREE_THREADS: usize = 4;
         // The stacks, the allocator's arenas and the rings of one thread in each stage.
@@ -70,8 +74,8 @@ impl Limits {
         Self::beside(0, memory_bytes, shares, threads, page_bytes, key_bytes_max)
     }
 
-    /// The limits of a budget of which `outside_bytes` are spent elsewhere. Those do not lower the
-    /// record limit, so a machine with more cores takes the same records.
+    /// The limits for a budget of which `outside_bytes` are spent elsewhere. Those bytes do not
+    /// lower the record limit, so that limit does not depend on the number of cores.
     pub fn beside(
         outside_bytes: u64,
         memory_bytes: u64,
@@ -89,9 +93,10 @@ impl Limits {
             .unwrap_or((share_bytes / 256).next_power_of_two().clamp(64 * KIB, page_bytes_max));
         let transit_pages = (share_bytes / 16 / page_bytes).clamp(6, 128.max(8 * threads as u64));
 
-        // Two runs into one, through a codec's buffers and a combiner's, so that passes always end.
+        // Enough to merge two runs into one, with a codec's and a combiner's buffers. So merge
+        // passes can always make progress.
         let smallest_merge_bytes = 18 * page_bytes + 6 * key_bytes_max + 8 * KIB;
-        // An eighth, and more of a small budget, where it decides the fan-in.
+        // An eighth of a share, or more under a small budget, where this floor sets the fan-in.
         let merge_floor_bytes = (share_bytes / 8)
             .clamp((share_bytes / 4).min(14 * MIB), 64 * MIB)
             .max((share_bytes / 2).min(8 * MIB))
@@ -122,7 +127,8 @@ impl Limits {
         Ok(limits)
     }
 
-    /// These sizes for a node that gives memory by need, to any number of reduces or up to a limit.
+    /// Adapts these limits to a node that hands out memory by need instead of in equal shares. It
+    /// runs up to `reduces_max` reduces, or any number.
     pub fn admitting(self, reduces_max: Option<usize>) -> Self {
         Self {
             reduces_max: reduces_max.unwrap_or(usize::MAX),
@@ -137,7 +143,7 @@ impl Limits {
         self.record_bytes_max.min(memory_bytes / 8)
     }
 
-    /// What a budget keeps for long records, for a spill, and for transit pages.
+    /// The bytes that a budget reserves for long records, for a spill, and for transit pages.
     pub fn reserves(&self, memory_bytes: u64) -> [i64; 3] {
         let [pass, transit] = [Self::SPILL_RESERVE_PAGES, Self::TRANSIT_RESERVE_PAGES]
             .map(|pages| pages * self.page_bytes);
@@ -145,7 +151,7 @@ impl Limits {
             .map(|bytes| bytes as i64)
     }
 
-    /// What the reduces share of a budget: all but the reserves, and what is spent outside.
+    /// The part of a budget that the reduces share: all but the reserves and `outside_bytes`.
     pub fn pool_bytes(&self, memory_bytes: u64) -> i64 {
         memory_bytes as i64
             - self.outside_bytes as i64
@@ -176,15 +182,16 @@ impl Limits {
         Self::DATA_FLOOR_PAGES * self.page_bytes
     }
 
-    /// How many connections one reduce opens at a time while it finds map outputs to read in one pass.
-    /// With many more, Hadoop's server overflows its listen queue and a connection stalls for a second.
+    /// How many connections one reduce opens at a time while it finds map outputs to read in one
+    /// pass. With many more, Hadoop's server overflows its listen queue and a connection stalls for
+    /// a second.
     #[cfg(feature = "net")]
     pub fn openings_max(&self) -> usize {
         (self.transit_pages as usize / 3).min(16).max(self.streams_max())
     }
 
-    /// How many connections one reduce stages through at most. Each can sit on a transit page
-    /// for long, so a third of those pages is left to circulate.
+    /// The most connections through which one reduce stages map outputs. Each can hold two transit
+    /// pages for a long time, so a third of those pages is left to circulate.
     pub fn streams_max(&self) -> usize {
         (self.transit_pages as usize / 3).min(STREAMS_MIN.max(2 * self.threads))
     }

@@ -1,7 +1,7 @@
 //! The memory budget, and the pages that it pays for.
 //!
 //! Invariant: whoever holds a page or a large heap buffer also holds a [`Charge`] for it, and
-//! dropping one drops the other. No path, failed or cancelled, has any accounting to undo.
+//! dropping the holder frees both. No path, failed or cancelled, has any accounting to undo.
 
 mod arena;
 mod budget;

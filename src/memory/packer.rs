@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 
 use super::{Account, Charge, Page, Use};
 
-/// Copies bytes into pages that they share. A reduce's first few go on the heap instead, so that a small
-/// reduce holds no page at all.
+/// Copies short byte strings into shared pages. A reduce's first half page of them goes on the heap
+/// instead, so that a small reduce holds no page at all.
 pub(crate) struct Packer {
     account: Account,
     state: Mutex<State>,
@@ -26,13 +26,13 @@ impl Packer {
         Self { account, state: Mutex::new(State { open: None, heap_bytes_left }) }
     }
 
-    /// Lets the last page go once its slices have.
+    /// Stops filling the current page, so that it is freed when its last slice is dropped.
     pub fn close(&self) {
         self.state.lock().open = None;
     }
 
     /// Copies `bytes`, which are at most a page, and returns the one or two slices that hold them.
-    /// Does nothing if that takes a new page and `new_page` has none.
+    /// Returns `None`, and copies nothing, if a new page is needed and `new_page` gives no charge.
     pub fn pack(
         &self,
         mut bytes: &[u8],

@@ -11,7 +11,7 @@ use super::{Account, Charge, Use};
 
 /// A buffer from the arena, filled from its start.
 pub(crate) struct Page {
-    // The frame is declared first, so that it is free before anyone is told that it is.
+    // Declared first, so that the frame is free before dropping the lease wakes a waiter.
     pub(super) frame: Frame,
     len: usize,
     _lease: Lease,
@@ -65,7 +65,7 @@ impl Page {
         unsafe { std::slice::from_raw_parts_mut(self.frame.start(), self.frame.size_bytes()) }
     }
 
-    /// The bytes right behind the filled part.
+    /// The trailer, which directly follows the filled part.
     pub fn trailer(&mut self) -> &mut [u8; Self::TRAILER_BYTES] {
         let len = self.len;
         self.whole()[len..].first_chunk_mut().expect("the capacity leaves room for it")
@@ -88,7 +88,7 @@ impl Page {
         *bytes = rest;
     }
 
-    /// Gives the bytes up for good. Their charge comes back, so that their reduce can end.
+    /// Leaks the frame. Its charge is still released, so that the reduce can end.
     pub fn leak(self) {
         std::mem::forget(self.frame);
     }
@@ -125,20 +125,20 @@ impl PagePool {
         }
     }
 
-    /// The pages through which a reduce's inputs arrive. They cost nothing while none is arriving.
+    /// The pages through which a reduce's inputs arrive. Each is charged only while it is in use.
     pub fn transit(account: Account) -> Self {
         let permits = Arc::new(Semaphore::new(account.limits().transit_pages as usize));
         Self { permits, account, charge: None }
     }
 
-    /// Adds pages to a pool that is paid for.
+    /// Adds pages to a pool that was charged in advance.
     pub fn grow(&self, more: Charge) {
         let pages = more.pages() as usize;
         self.charge.as_ref().expect("the pool is paid for").lock().absorb(more);
         self.permits.add_permits(pages);
     }
 
-    /// Takes the charge for a free page out of the pool, if it is one for data.
+    /// Removes a free page from the pool and returns its charge, if the pool is charged as data.
     pub fn give_up_data(&self) -> Option<Charge> {
         let mut charge = self.charge.as_ref()?.lock();
         self.permits.try_acquire().filter(|_| charge.is_data())?.forget();
@@ -159,7 +159,7 @@ impl PagePool {
         self.page_for(Use::Transit).await
     }
 
-    /// `kind` is what the page is charged as, if the pool is not paid for.
+    /// The page is charged as `kind`, unless the pool was charged in advance.
     pub async fn page_for(&self, kind: Use) -> Page {
         let _permit = self.permits.acquire_arc().await;
         self.lend(match self.charge.clone() {

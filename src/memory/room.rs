@@ -3,32 +3,35 @@
 use super::holding::{Totals, Use};
 use super::ledger::{Id, Ledger};
 
-/// One reduce's view of the budget at one moment, in bytes. What is *due* to it need not be free: it
-/// will be once the running passes have ended and larger reduces have spilled.
+/// One reduce's view of the budget at one moment, in bytes. What is *due* to it need not be free:
+/// it will be once the running passes have ended and larger reduces have spilled.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Room {
     /// Free for data.
     pub data: u64,
-    /// Due for data, with what the reduce has already.
+    /// Due for data, including the data that the reduce already holds.
     pub data_capacity: u64,
-    /// Free for a pass, and due for one.
+    /// Free for a pass now (`work`), and due for a pass (`work_due`).
     pub work: u64,
     pub work_due: u64,
-    /// Due for a pass at the expense of fairness, and what would be on an empty node.
+    /// Due for a pass if the reduce may exceed its fair share (`work_unfair`), and on an empty node
+    /// (`work_ever`).
     pub work_unfair: u64,
     pub work_ever: u64,
-    /// What every job's merges are checked to fit.
+    /// The size that every job's smallest merge is checked to fit in.
     pub work_floor: u64,
     /// Due for the final merge, besides the reduce's data.
     pub last: u64,
-    /// The same at the expense of fairness, and with the reduce's data.
+    /// As `last`, if the reduce may exceed its fair share. `pinnable` is such a limit for the final
+    /// merge and the reduce's data together.
     pub last_unfair: u64,
     pub pinnable: u64,
-    /// Due for its cursors, if it had no data.
+    /// Due for the final merge's cursors, if the reduce held no data.
     pub cursors: u64,
-    /// How much of `last` may be spent on speed alone.
+    /// How much of `last` the final merge may take beyond its minimum, to run faster.
     pub widening: u64,
-    /// The largest record that can be put together. Under a lowered budget, that is less than the limit.
+    /// The largest record that can be assembled. Under a lowered budget, this can be less than the
+    /// node's record limit.
     pub record: u64,
     /// How much the reduce must spill, for its own sake or another's.
     pub owed: u64,
@@ -45,7 +48,7 @@ impl Ledger {
         let (floor, [_, pass_reserve, _]) =
             (limits.merge_floor_bytes as i64, limits.reserves(self.memory_bytes));
 
-        // Data and final merges together may have an equal share, or whatever nobody else is using.
+        // A reduce's data and final merge may have an equal share, or all that others leave unused.
         let (sharers, small_bytes) = match limits.divides_evenly {
             true => (self.holdings.len() as i64, 0),
             false => (large_fillers + large_readers + 1, small_bytes),
@@ -66,7 +69,7 @@ impl Ledger {
             .max(if limits.divides_evenly { 0 } else { held.data + self.ample(large_fillers + 1) })
             .min(unpinned - held.pinned - floors - self.headroom())
             .max(limits.data_floor_bytes() as i64);
-        // Cursors can never be spilled, so they leave each other share enough for a merge of its own.
+        // Cursors cannot be spilled, so they leave room for a small merge in every other share.
         let others_bytes =
             (limits.shares as i64 - 1 - large_readers).max(0) * limits.smallest_merge_bytes as i64;
         let cursors =

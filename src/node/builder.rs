@@ -1,4 +1,4 @@
-//! A node's settings, and its start: what this machine allows, and the threads.
+//! A node's settings, and its startup: probing the machine and starting the threads.
 
 use std::fmt;
 use std::iter::{once, repeat_n};
@@ -17,7 +17,7 @@ use crate::task::{StartHook, Threads};
 
 pub(crate) const THREADS_MAX: usize = 1024;
 
-/// Without io_uring, the threads of a scratch directory are its queue depth.
+/// Without io_uring, a scratch directory's queue depth is its number of threads.
 const SYNC_THREADS_PER_DIR: usize = 4;
 
 /// Which I/O path a node takes.
@@ -28,7 +28,7 @@ pub enum IoMode {
     Auto,
     /// As `Auto`, but a host that refuses io_uring is an error.
     Uring,
-    /// Neither: epoll, and blocking calls through the page cache.
+    /// No io_uring and no direct I/O: epoll, and blocking calls through the page cache.
     Sync,
 }
 
@@ -56,8 +56,9 @@ pub struct NodeBuilder {
 }
 
 impl NodeBuilder {
-    /// The hard cap on pages, codec state and assembled records, for all reduces together. Only
-    /// what is used is touched. 16 MiB is enough for any job; a record may be an eighth of it.
+    /// The hard cap on pages, codec state and assembled records, for all reduces together. Memory
+    /// becomes resident only when it is used. 16 MiB is enough for any job. A record may be up to
+    /// an eighth of the cap.
     ///
     /// The default is [`default_memory`](Self::default_memory).
     pub fn memory(mut self, bytes: u64) -> Self {
@@ -65,14 +66,15 @@ impl NodeBuilder {
         self
     }
 
-    /// Sets aside a part of the memory for the caller's own buffers. The record limit stays as it is.
+    /// Sets aside a part of the memory for the caller's own buffers. The record limit stays as it
+    /// is.
     #[cfg(feature = "cli")]
     pub(crate) fn reserve(mut self, bytes: u64) -> Self {
         self.reserved_bytes = bytes;
         self
     }
 
-    /// Spares the threads, rings and descriptors that only a job with a shuffle would use.
+    /// Omits the threads, rings and descriptors that only a job with a shuffle would use.
     #[cfg(feature = "cli")]
     pub(crate) fn without_fetchers(mut self) -> Self {
         self.has_no_fetchers = true;
@@ -84,24 +86,25 @@ impl NodeBuilder {
         machine::default_memory_bytes()
     }
 
-    /// Adds a directory to spill to. Several add up their bandwidth, and stand in for one that
-    /// fails. No file is ever visible in them.
+    /// Adds a directory to spill to. With several, their bandwidth adds up, and a write that fails
+    /// in one is retried in another. No file is ever visible in them.
     ///
-    /// The default is the first of `$TMPDIR`, `/var/tmp` and the working directory that is not in RAM.
+    /// The default is the first of `$TMPDIR`, `/var/tmp` and the working directory that is not in
+    /// RAM.
     pub fn scratch_dir(mut self, dir: impl Into<PathBuf>) -> Self {
         self.scratch_dirs.push(dir.into());
         self
     }
 
-    /// Caps the scratch space of all reduces together. One that needs more fails. Zero forbids
+    /// Caps the scratch space of all reduces together. A reduce that needs more fails. Zero forbids
     /// spilling, and no file is made.
     pub fn scratch_limit(mut self, bytes: u64) -> Self {
         self.scratch_limit_bytes = Some(bytes);
         self
     }
 
-    /// Limits what all reduces together read from and write to scratch, so that they leave the disks to
-    /// the rest of the process. Zero is no limit, and the default.
+    /// Limits what all reduces together read from and write to scratch, so that they leave the
+    /// disks to the rest of the process. Zero is no limit, and the default.
     pub fn scratch_rate(mut self, bytes_per_second: u64) -> Self {
         self.scratch_bytes_per_second = bytes_per_second;
         self
@@ -114,24 +117,26 @@ impl NodeBuilder {
         self
     }
 
-    /// Limits how many reduces run at once. Others wait, in order, for one to be read to its end or dropped.
-    /// By default there is no limit.
+    /// Limits how many reduces run at once. The others wait, in order, until a running reduce is
+    /// read to its end or dropped. By default there is no limit.
     ///
-    /// With 1, no memory is kept free for others. With more, a second eighth is kept for long records.
+    /// With a limit of 1, no memory is kept free for other reduces. With a higher limit, a second
+    /// eighth of the memory is reserved for long records.
     pub fn concurrent_reduces(mut self, reduces: usize) -> Self {
         self.concurrent_reduces = Some(reduces);
         self
     }
 
-    /// Runs so many partitions of one job at once. Each must have an equal share that it could finish in.
+    /// Runs `reduces` partitions of one job at once. Each gets an equal share of the memory, which
+    /// must be enough for it to finish.
     #[cfg(feature = "cli")]
     pub(crate) fn partitions_at_once(self, reduces: usize) -> Self {
         Self { are_reduces_alike: true, ..self.concurrent_reduces(reduces) }
     }
 
-    /// The threads of each stage that can use several. They sleep when their stage has no work.
-    /// The default is the number of [`cores`](Self::cores), or of those that the process may use.
-    /// Threads cost memory, so a stage has at most three more than the memory has 16 MiB.
+    /// The number of threads in each parallel stage. They sleep when their stage has no work. The
+    /// default is the number of [`cores`](Self::cores), or of the cores that the process may use.
+    /// Threads cost memory, so a stage has at most three, plus one for each 16 MiB of memory.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
         self
@@ -143,7 +148,7 @@ impl NodeBuilder {
         self
     }
 
-    /// The I/O path. Results are the same on each.
+    /// Chooses the I/O path. Results are the same on every path.
     pub fn io(mut self, mode: IoMode) -> Self {
         self.io = mode;
         self
@@ -157,8 +162,8 @@ impl NodeBuilder {
         self
     }
 
-    /// The longest serialized key, 64 KiB by default and at least 128. Each cursor has room set
-    /// aside for one, so a higher limit means narrower merges.
+    /// The longest serialized key: 64 KiB by default, and at least 128 bytes. Each cursor reserves
+    /// room for one key, so a higher limit lowers the fan-in.
     pub fn max_key_bytes(mut self, bytes: u64) -> Self {
         self.max_key_bytes = Some(bytes);
         self
@@ -225,7 +230,7 @@ impl NodeBuilder {
         Ok(node)
     }
 
-    /// Whether such a node would start, and take a reduce of `job`, as far as its memory decides.
+    /// Whether the memory is enough for this node to start and to accept a reduce of `job`.
     #[cfg(feature = "cli")]
     pub(crate) fn has_room_for(&self, job: &super::Job) -> bool {
         use super::engine::{checked_policy, rules};
@@ -278,7 +283,7 @@ impl NodeBuilder {
                 key_bytes_max,
             )
         };
-        // Settings that need nearly all of the memory get it, however many cores there are.
+        // If the threads' memory leaves too little for these settings, use at most two threads.
         let limits = |shares| {
             limits(shares, threads, threads_bytes).or_else(|_| limits(shares, threads.min(2), 0))
         };
@@ -308,8 +313,8 @@ impl NodeBuilder {
         }
     }
 
-    /// A default directory that cannot be used is returned with the reason: it matters only to a
-    /// reduce that spills.
+    /// Opens the scratch files. If no default directory is usable, returns the reason instead of
+    /// failing, since only a reduce that spills needs one.
     fn scratch_files(
         &self,
         page_bytes: u64,
@@ -372,7 +377,7 @@ fn start_threads(
     }
     threads.start(StageName::Plan, once(move || Ok(move || queues.janitor.serve())))?;
 
-    // One thread checksums some 10 GB/s, so a ring for each eight cores keeps up with their merges.
+    // An I/O thread checksums about 10 GB/s, so one ring keeps up with eight merging cores.
     let per_dir = if backend == Backend::Sync {
         SYNC_THREADS_PER_DIR
     } else {

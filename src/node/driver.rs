@@ -1,7 +1,7 @@
 //! One reduce's task on the planner's thread, from its admission to its final merge.
 //!
-//! It owns the segments that are at rest. The planner decides; this charges the memory, moves the
-//! segments to a merging stage, and takes the result back.
+//! The driver owns the segments that no merge is reading. The planner decides what to merge. The
+//! driver charges the memory, sends the segments to a merging stage, and takes the result back.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -36,7 +36,8 @@ pub(super) struct Queued {
     pub admission: oneshot::Receiver<Account>,
     pub rules: Arc<Rules>,
     pub policy: Policy,
-    /// Where the number of maps will be told, if the policy has only its limit.
+    /// Receives the number of maps, if that was unknown at the start. `policy.maps` is then only an
+    /// upper bound.
     pub count: Option<Arc<OnceCell<u32>>>,
     pub gate: Arc<Gate>,
     pub intake: Arc<OnceCell<Weak<Intake>>>,
@@ -164,7 +165,8 @@ impl Driver<'_> {
                 self.reclaims.close();
                 self.merger.tally.update(|progress| progress.phase = Phase::Merging);
             }
-            // Pages are freed all the time. Only a reduce that lacks some wakes for that.
+            // Pages are freed all the time, so a reduce listens for that only while it lacks
+            // memory.
             let (owes, changed) = (account.owes(), is_short.then(|| account.changed()));
             let room = account.room();
             let lacking = match self.planner.poll_step(&room) {

@@ -29,10 +29,10 @@ use crate::sort::Staging;
 use crate::supply::Nesting;
 use crate::task::{RunQueue, Signal, Stage, queue};
 
-/// The segments that can be on their way from the fetchers to the planner.
+/// The most segments that can be queued between the fetchers and the planner.
 const ARRIVALS_MAX: u32 = 256;
 
-/// The other ends of an engine's queues.
+/// The receiving ends of an engine's queues.
 pub(crate) struct Queues {
     pub stages: Vec<(StageName, RunQueue)>,
     pub(super) janitor: Janitor,
@@ -131,7 +131,7 @@ impl Engine {
         ))
     }
 
-    /// Without `maps`, they are counted later.
+    /// Starts a reduce. If `maps` is `None`, the caller gives the number of maps later.
     pub fn reduce(
         &self,
         job: &Job,
@@ -237,7 +237,7 @@ impl Engine {
     }
 }
 
-/// The giving end of a reduce or a sort that has been started.
+/// The input side of a reduce or a sort that has been started.
 struct Started {
     feed: Feed,
     count: Arc<OnceCell<u32>>,

@@ -23,13 +23,13 @@ use crate::memory::Limits;
 use crate::supply::Supply;
 use crate::task::{ReaderTasks, Stage};
 
-/// The stages that get a reduce its map outputs.
+/// The stages and resources that bring in a reduce's map outputs.
 #[derive(Clone)]
 pub(super) struct Sources {
     pub load: Stage,
-    /// They read the local files that are merged in place.
+    /// The I/O queues for local files that are merged in place.
     pub disks: Arc<[Disk]>,
-    /// One for each file or connection that stays open for a merge.
+    /// One permit for each file or connection that stays open for a merge.
     pub descriptors: Arc<Semaphore>,
     #[cfg(feature = "net")]
     pub fetch: Arc<FetchThreads>,
@@ -43,7 +43,7 @@ type Channel<T> = (Sender<T>, Receiver<T>);
 /// the first copy to arrive whole is used. Drop this when nothing more will be added: a map that
 /// then has no source fails the reduce, which would otherwise wait for it.
 pub struct Inputs {
-    /// The least and the most that the number of maps can be.
+    /// The range in which the number of maps is known to lie.
     maps: Mutex<RangeInclusive<u32>>,
     count: Arc<OnceCell<u32>>,
     limits: Limits,
@@ -81,7 +81,8 @@ impl Inputs {
         }
     }
 
-    /// Has the node's threads get a map's output. This never blocks. If that fails, so does the reduce.
+    /// Adds a map's source, which the node then reads. This call never blocks. If reading the
+    /// source fails, so does the reduce.
     ///
     /// # Errors
     /// [`Error::Invalid`] if there is no such map, or a shuffle source is not well formed.
@@ -129,7 +130,7 @@ impl Inputs {
     /// `maps - 1`. Some of them may still be to come.
     ///
     /// # Errors
-    /// [`Error::Invalid`] if a later map has been given, or the reduce has another count already.
+    /// [`Error::Invalid`] if a higher map has been given, or a different count is already set.
     pub fn set_count(&self, maps: u32) -> Result<()> {
         let mut possible = self.maps.lock();
         if !possible.contains(&maps) {
@@ -144,14 +145,16 @@ impl Inputs {
         Ok(())
     }
 
-    /// Stops asking for an attempt that has failed, been killed or become obsolete. If it has been
-    /// fetched, or is being, its data is good. Otherwise its map waits for another source.
+    /// Stops fetching an attempt that has failed, been killed or become obsolete. If the attempt
+    /// has been fetched, or is being fetched, its data is still used. Otherwise its map waits for
+    /// another source.
     #[cfg(feature = "net")]
     pub fn withdraw(&self, attempt: &str) {
         self.feed.session.iter().for_each(|session| session.withdraw(attempt));
     }
 
-    /// Takes a map's output as plain keys and values. This never blocks, and any number can be open.
+    /// Returns a writer that takes a map's output as plain keys and values. This call never blocks,
+    /// and any number of writers can be open.
     ///
     /// # Errors
     /// [`Error::Invalid`] if there is no such map. Otherwise as [`MapWriter::push`].
@@ -160,7 +163,7 @@ impl Inputs {
         MapWriter::new(map, self.feed.clone(), &self.drafts)
     }
 
-    /// Reads a segment from `reader` on this thread, through 64 KiB outside the budget.
+    /// Reads a segment from `reader` on this thread, through a 64 KiB buffer outside the budget.
     ///
     /// # Errors
     /// If the reader fails or the segment is damaged, the reduce goes on, and the map can be given
@@ -169,11 +172,11 @@ impl Inputs {
         block_on(self.read_from_async(map, AssertAsync::new(reader), lengths))
     }
 
-    /// As [`read_from`](Self::read_from), for the `AsyncRead` of the `futures` crates. Dropping it is as
-    /// dropping a [`MapWriter`].
+    /// As [`read_from`](Self::read_from), for the `AsyncRead` of the `futures` crates. Dropping the
+    /// future has the same effect as dropping a [`MapWriter`].
     ///
     /// # Errors
-    /// The same.
+    /// As `read_from`.
     pub async fn read_from_async(
         &self,
         map: u32,

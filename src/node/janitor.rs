@@ -1,6 +1,6 @@
 //! Gives the system back the pages and the scratch space that the node has not needed for a while.
 //!
-//! That can take seconds, so it has a thread of its own, which sleeps while there is nothing to give.
+//! Freeing them can take seconds, so the janitor has its own thread, which otherwise sleeps.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -9,22 +9,23 @@ use std::time::Duration;
 use crate::io::Scratch;
 use crate::memory::Budget;
 
-/// What is needed again within this time is kept, since it would only have to be faulted in again.
+/// Memory that is reused within this time is kept, since it would only be faulted in again.
 const PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) struct Janitor {
-    /// Told when there may be something to give back.
+    /// Receives a message when there may be something to give back.
     pub unused: Receiver<()>,
-    /// Never told. Both are closed with the node.
+    /// Never receives a message. Both channels disconnect when the node is dropped.
     pub closed: Receiver<()>,
     pub budget: Arc<Budget>,
     pub scratch: Arc<Scratch>,
-    /// Whether the node runs one job, whose next partition will want the same memory.
+    /// Whether to give nothing back while a reduce runs. Set if the node runs one job, whose next
+    /// partition will need the same memory.
     pub waits_for_idleness: bool,
 }
 
 impl Janitor {
-    /// The body of its thread.
+    /// The body of the janitor's thread.
     pub fn serve(self) {
         while self.unused.recv().is_ok() {
             self.budget.arena.take_stock();
@@ -32,7 +33,8 @@ impl Janitor {
         }
     }
 
-    /// Returns whether another period may find more. Small steps keep a reduce, or a drop, from waiting.
+    /// Waits one period, then frees what went unused in it. Returns whether another period may find
+    /// more. It frees in small steps, so that neither a reduce nor the node's drop waits for long.
     fn watch_one_period(&self) -> bool {
         let extents_made = self.scratch.extents_made();
         if !self.is_open_after(PERIOD)

@@ -12,7 +12,7 @@ use crate::kernel::Order;
 use crate::merge::foreign::{ForeignCombiner, ForeignOrder};
 use crate::merge::{Combiner, Emitter, Grouping, Record, SharedCombiner};
 
-/// The order, codec and combiner of a reduce. One job can start any number of them.
+/// The order, codec and combiner of a reduce. One job can start any number of reduces.
 #[derive(Clone)]
 pub struct Job {
     pub(super) order: Order,
@@ -50,14 +50,15 @@ impl Job {
         }
     }
 
-    /// A job for reduces in an order that lives in another language.
+    /// A job whose comparator is foreign: it runs in the Hadoop job's JVM. It cannot be used to
+    /// sort.
     #[doc(hidden)]
     pub fn in_foreign_order(order: Arc<dyn ForeignOrder>) -> Self {
         let foreign_order = Some(Arc::clone(&order));
         Self { foreign_order, ..Self::new(Order::custom(move |a, b| order.compare(a, b))) }
     }
 
-    /// A combiner that lives in another language. It can serve only one reduce.
+    /// Sets a foreign combiner, which runs in the Hadoop job's JVM. It can serve only one reduce.
     #[doc(hidden)]
     #[must_use]
     pub fn foreign_combiner(mut self, combiner: impl ForeignCombiner + 'static) -> Self {
@@ -65,9 +66,10 @@ impl Job {
         self
     }
 
-    /// Says that the map outputs are encrypted with this AES key, as Hadoop's
-    /// `mapreduce.job.encrypted-intermediate-data` has it. They are then always staged, and the node must
-    /// [encrypt its scratch](crate::NodeBuilder::encrypt_scratch). A wrong key shows as a wrong checksum.
+    /// Says that the map outputs are encrypted with this AES key, as under Hadoop's
+    /// `mapreduce.job.encrypted-intermediate-data`. They are then always staged, and the node must
+    /// [encrypt its scratch](crate::NodeBuilder::encrypt_scratch). A wrong key shows as a wrong
+    /// checksum.
     ///
     /// # Errors
     /// If the key is not of 16, 24 or 32 bytes.
@@ -105,10 +107,11 @@ impl Job {
     /// Shrinks what is spilled: `combine` is given one or more records with equal keys, and emits
     /// what should stand for them.
     ///
-    /// As in Hadoop, it may see any subset of a key's records, its own output among them, any number
-    /// of times or never. So the reducer's result must not depend on it. It runs on the node's
-    /// threads, and its error ends the reduce as [`Error::Combiner`](crate::Error::Combiner).
-    /// Under [`Order::key_fields`] it never runs, since a reducer may keep apart keys that are equal there.
+    /// As in Hadoop, it may see any subset of a key's records, its own output among them, any
+    /// number of times or never. So the reducer's result must not depend on it. It runs on the
+    /// node's threads, and its error ends the reduce as
+    /// [`Error::Combiner`](crate::Error::Combiner). Under [`Order::key_fields`] it never runs,
+    /// since a reducer may distinguish keys that are equal in that order.
     ///
     /// ```
     /// # use ringmerge::{Job, Order};
@@ -148,9 +151,10 @@ impl Job {
         self
     }
 
-    /// Aims to give each state of [`fold_ranges`](crate::Groups::fold_ranges) from half of this many bytes of
-    /// records to all. Ranges are smaller unless half of the node's memory holds two of them for each thread
-    /// and two more, and are at least a page and at most 1 GiB. No record comes before its range is whole.
+    /// Sets the target size of the ranges of [`fold_ranges`](crate::Groups::fold_ranges): each
+    /// state gets between `bytes / 2` and `bytes` of records. The target is clamped to between one
+    /// page and 1 GiB. Ranges are smaller unless half of the node's memory holds two ranges for
+    /// each thread, plus two. No record is delivered before its whole range is ready.
     #[must_use]
     pub fn range_bytes(mut self, bytes: u64) -> Self {
         self.range_bytes = Some(bytes);

@@ -11,7 +11,8 @@ pub(super) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// How many files and connections a node keeps open for its merges: a quarter of what the process may.
+/// How many files and connections a node may keep open for its merges: a quarter of the process's
+/// limit.
 pub(crate) fn descriptors() -> usize {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(256, |(soft, _)| (soft / 4).min(1 << 16) as usize)
 }
@@ -40,8 +41,8 @@ fn limit_files(cgroups: &str) -> impl Iterator<Item = PathBuf> {
     })
 }
 
-/// A file in the first usual directory that is on a disk, since a spill to RAM would break the
-/// cap. If there is none, says why.
+/// Makes a scratch file in the first default directory that is on a disk, since a spill to RAM
+/// would break the memory cap. If there is no such directory, returns the reason.
 pub(super) fn default_scratch() -> Result<DiskFile, Unusable> {
     let dirs = std::env::var_os("TMPDIR")
         .map(PathBuf::from)

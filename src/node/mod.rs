@@ -34,16 +34,16 @@ use crate::task::{Threads, block_for};
 
 /// A memory budget, scratch space and the threads that run reduces in them. Make one and keep it.
 ///
-/// Any number of reduces run at once, and each holds only the memory that it uses. What none has needed
-/// for a second goes back to the system, and an idle node uses no CPU. Dropping it cancels its reduces
-/// and waits for its threads.
+/// Any number of reduces run at once, and each holds only the memory that it uses. Memory that has
+/// gone unused for a second goes back to the system, and an idle node uses no CPU. Dropping the
+/// node cancels its reduces and waits for its threads.
 pub struct Node {
     engine: Engine,
     settings: Settings,
     backend: Backend,
     direct: bool,
     fallbacks: Vec<String>,
-    // Declared after the engine, whose drop is what ends them.
+    // Declared after the engine, because dropping the engine is what ends the threads.
     threads: Threads,
 }
 
@@ -55,9 +55,9 @@ impl Node {
 
     /// Starts a reduce over maps numbered from 0 to `maps - 1`, and returns at once.
     ///
-    /// Give each map's output to the [`Inputs`], and read the result from the [`Groups`]. The reduce
-    /// has its own errors and can be cancelled alone. If the node is [full](Self::try_reduce), its pushes
-    /// and reads wait.
+    /// Give each map's output to the [`Inputs`], and read the result from the [`Groups`]. The
+    /// reduce has its own errors and can be cancelled alone. If the node is
+    /// [full](Self::try_reduce), the reduce's pushes and reads wait.
     ///
     /// # Errors
     /// [`Error::Invalid`](crate::Error::Invalid) if the job's settings are wrong, or there are more
@@ -75,7 +75,7 @@ impl Node {
     }
 
     /// As [`reduce`](Self::reduce), for maps whose number is not known yet. The first record comes
-    /// once [`Inputs::set_count`] has told it, and every map is in.
+    /// once [`Inputs::set_count`] has given the number and every map has arrived.
     ///
     /// # Errors
     /// [`Error::Invalid`](crate::Error::Invalid) if the job's settings are wrong.
@@ -101,9 +101,9 @@ impl Node {
         self.engine.sort(job, true, IfFull::Wait)
     }
 
-    /// As [`reduce`](Self::reduce), unless the node is full: it runs as many reduces as it
-    /// [may](NodeBuilder::concurrent_reduces), or one for each 64 KiB of its memory; or those that are being
-    /// read hold all of that.
+    /// As [`reduce`](Self::reduce), but fails if the node is full. A node is full if it runs as
+    /// many reduces as it [may](NodeBuilder::concurrent_reduces), or one reduce for each 64 KiB of
+    /// its memory, or if the reduces that are being read hold all of its memory.
     ///
     /// # Errors
     /// [`Error::Full`](crate::Error::Full), or as `reduce`.
@@ -131,25 +131,27 @@ impl Node {
         self.engine.sort(job, false, IfFull::Fail)
     }
 
-    /// Completes when the node is not [full](Self::try_reduce). Another caller may fill it again first.
+    /// Completes when the node is not [full](Self::try_reduce). Another caller may fill it again
+    /// first.
     pub async fn room(&self) {
         self.engine.budget.room().await;
     }
 
-    /// Changes the [memory](NodeBuilder::memory), and returns at once. If it is lowered, the reduces with
-    /// the most data spill, even those that are idle; [`wait_shrunk`](Self::wait_shrunk) tells when they have.
+    /// Changes the [memory](NodeBuilder::memory), and returns at once. If it is lowered, the
+    /// reduces with the most data spill, even those that are idle;
+    /// [`wait_shrunk`](Self::wait_shrunk) tells when they have.
     ///
-    /// Pages, threads and the limit on a record stay as they were at the start. A reduce fails on a record
-    /// that a lowered memory has no room for at all.
+    /// The page size, the threads and the record limit stay as they were at the start. A reduce
+    /// fails if one of its records cannot fit in the lowered memory at all.
     ///
     /// # Errors
-    /// [`Error::Invalid`](crate::Error::Invalid), which names the least that these pages allow; or the
-    /// system refuses the address space.
+    /// [`Error::Invalid`](crate::Error::Invalid) if `bytes` is out of range; the message names the
+    /// minimum for this node's page size. Also fails if the system refuses the address space.
     pub fn set_memory(&self, bytes: u64) -> Result<()> {
         self.engine.budget.set_memory(bytes)
     }
 
-    /// Waits up to `timeout` for the node to keep to its memory and to have given the system the rest,
+    /// Waits up to `timeout` for the node to fit in its memory and return the excess to the system,
     /// and returns whether it has. A reduce that is being read keeps its cursors until it ends.
     pub fn wait_shrunk(&self, timeout: Duration) -> bool {
         block_for(timeout, self.shrunk()).is_some()
@@ -177,14 +179,14 @@ impl Node {
         (0..).zip(sources).try_for_each(|(map, source)| inputs.add(map, source)).map(|()| groups)
     }
 
-    /// Runs jobs that never block on the threads of the final merge.
+    /// An executor that runs closures on the final merge's threads. They must never block.
     #[cfg(feature = "cli")]
     pub(crate) fn executor(&self) -> crate::reduce::output::Executor {
         let stage = self.engine.stages.last.clone();
         std::sync::Arc::new(move |job| stage.spawn(async move { job() }))
     }
 
-    /// The node's figures now.
+    /// The node's current settings and counters.
     pub fn snapshot(&self) -> Snapshot {
         let (metrics, threads) = (&self.engine.metrics, self.threads.usage());
         let io_threads = threads.iter().filter(|thread| thread.stage == StageName::Io).count();

@@ -10,10 +10,12 @@ use crate::reduce::control::Control;
 use crate::reduce::groups::Groups;
 use crate::sort::{SortWriter, Staging};
 
-/// Takes records in any order, and gives them back sorted. Made by [`Node::sort`](crate::Node::sort).
+/// Takes records in any order, and gives them back sorted. Made by
+/// [`Node::sort`](crate::Node::sort).
 ///
 /// The node's threads sort what has been pushed while you push more, and spill what does not fit.
-/// The sort is stable: equal keys come in the order in which they were pushed. Dropping this cancels it.
+/// The sort is stable: equal keys come in the order in which they were pushed. Dropping this
+/// cancels it.
 ///
 /// ```
 /// use ringmerge::{Job, Node, Order};
@@ -43,11 +45,12 @@ impl Sorter {
         Ok(Self { groups, writer: SortWriter::new(&staging)?, staging })
     }
 
-    /// Adds a record. Blocks while the sort waits for its turn on the node, for cores or for the disk.
+    /// Adds a record. Blocks while the sort waits for its turn on the node, for cores or for the
+    /// disk.
     ///
     /// # Errors
-    /// If the key or the record is too large, it is not added, and the sort goes on. Any other error
-    /// has ended the sort, perhaps over an earlier record.
+    /// If the key or the record is too large, the record is not added, and the sort goes on. Any
+    /// other error has ended the sort, and may have been caused by an earlier record.
     #[inline]
     pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         self.writer.push(key, value)
@@ -62,11 +65,11 @@ impl Sorter {
         self.writer.push_to(partition, key, value)
     }
 
-    /// As [`push`](Self::push), for any async runtime. It gives way to other tasks every few KiB. If it is
-    /// dropped while it is pending, the record has not been added.
+    /// As [`push`](Self::push), for any async runtime. It yields to other tasks every few KiB. If
+    /// the future is dropped while it is pending, the record has not been added.
     ///
     /// # Errors
-    /// The same.
+    /// As `push`.
     #[inline]
     pub async fn push_async(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         self.writer.push_async(key, value).await
@@ -75,14 +78,15 @@ impl Sorter {
     /// As [`push_to`](Self::push_to), for any async runtime.
     ///
     /// # Errors
-    /// The same.
+    /// As `push`.
     #[inline]
     pub async fn push_to_async(&mut self, partition: u32, key: &[u8], value: &[u8]) -> Result<()> {
         self.writer.push_to_async(partition, key, value).await
     }
 
-    /// A writer for another thread or task. Equal keys come writer by writer, in the order of these calls and
-    /// after the sorter's own, so the result does not depend on how the threads run.
+    /// A writer for another thread or task. Among equal keys, the sorter's own records come first,
+    /// then each writer's in the order in which the writers were made. So the result does not
+    /// depend on thread scheduling.
     ///
     /// # Errors
     /// [`Error::Invalid`](crate::Error::Invalid) after 1,023 writers.
@@ -107,7 +111,7 @@ impl Sorter {
     /// As [`finish`](Self::finish), for any async runtime.
     ///
     /// # Errors
-    /// The same.
+    /// As `finish`.
     pub async fn finish_async(self) -> Result<Groups> {
         self.writer.finish_async().await?;
         self.staging.close().map(|()| self.groups)

@@ -16,11 +16,11 @@ use crate::supply::{Outlet, Producer};
 /// One sorted input: your own records, or a map output.
 ///
 /// Your own records are pulled as the merge needs them, from the first read on. They go through
-/// scratch only if there are more inputs than the memory has buffers for. An error of yours ends the
-/// reduce as [`Error::Source`](crate::Error::Source).
+/// scratch only if there are more inputs than the memory has buffers for. An error of yours ends
+/// the reduce as [`Error::Source`](crate::Error::Source).
 ///
-/// A map output is a *segment*, as [`MapOutputWriter`](crate::format::MapOutputWriter) and Hadoop write
-/// it. Its checksum is verified before any of its records is used, unless the job asks for
+/// A map output is a *segment*, as [`MapOutputWriter`](crate::format::MapOutputWriter) and Hadoop
+/// write it. Its checksum is verified before any of its records is used, unless the job asks for
 /// [one pass](crate::Job::one_pass).
 #[derive(Debug)]
 pub struct Source(pub(super) Kind);
@@ -39,12 +39,14 @@ pub(super) enum Kind {
 
 /// Your own records.
 impl Source {
-    /// The records that `produce` pushes, on the node's threads. It suits a cursor that lends its
-    /// records, a borrow of something that it owns, and [values that are not copied](Outlet::push_shared).
+    /// The records that `produce` pushes, on the node's threads. This suits a cursor that lends its
+    /// records, records borrowed from data that `produce` owns, and
+    /// [values that are not copied](Outlet::push_shared).
     ///
-    /// It may read files. It should not block on anything slower, since it holds a thread meanwhile, and
-    /// it has no async runtime around it: for that, see [`from_async_fn`](Self::from_async_fn). Either can read
-    /// another reduce, with its async calls.
+    /// `produce` may read files. It should not block on anything slower, since it occupies one of
+    /// the node's threads. It runs outside any async runtime: if it needs one, see
+    /// [`from_async_fn`](Self::from_async_fn). Both kinds of source can read another reduce through
+    /// that reduce's async calls.
     ///
     /// ```
     /// # use std::{collections::BTreeMap, sync::Arc};
@@ -64,8 +66,8 @@ impl Source {
         Self(Kind::OnNode(producer(produce)))
     }
 
-    /// As [`from_fn`](Self::from_fn), but `produce` runs inside your calls that read the result. So it can
-    /// use the timers, sockets and files of the runtime that you read in.
+    /// As [`from_fn`](Self::from_fn), but `produce` runs inside your calls that read the result. So
+    /// it can use the timers, sockets and files of the runtime that you read in.
     pub fn from_async_fn<F, E>(produce: impl FnOnce(Outlet) -> F + Send + 'static) -> Self
     where
         F: Future<Output = Result<(), E>> + Send + 'static,
@@ -106,8 +108,9 @@ impl Source {
         })
     }
 
-    /// The keys and values of an async stream, which is polled inside your calls that read the result.
-    /// Whenever it is pending, the merge has all that it has given.
+    /// The keys and values of an async stream, which is polled inside your calls that read the
+    /// result. Whenever the stream is pending, all records that it has yielded are flushed to the
+    /// merge.
     pub fn stream<K, V, E>(records: impl Stream<Item = Result<(K, V), E>> + Send + 'static) -> Self
     where
         K: AsRef<[u8]> + Send,
@@ -144,7 +147,7 @@ where
 impl Source {
     /// One partition of a `file.out`, whose index is beside it as `file.out.index`.
     ///
-    /// What memory has no room for is read again later, so the file must not change meanwhile.
+    /// Parts that do not fit in memory are read again later, so the file must not change meanwhile.
     pub fn map_output(path: impl Into<PathBuf>, partition: u32) -> Self {
         Self(Kind::Local(Local::MapOutput(path.into(), partition)))
     }
@@ -158,20 +161,21 @@ impl Source {
     /// A segment that is already in memory, and its length without compression. It is merged where
     /// it is, outside the budget, and dropped when it has been read.
     ///
-    /// [`end_partition`](crate::format::MapOutputWriter::end_partition) returns `raw_bytes`. Without
-    /// a codec it is the segment's length less the four bytes of its checksum.
+    /// [`end_partition`](crate::format::MapOutputWriter::end_partition) returns `raw_bytes`.
+    /// Without a codec it is the segment's length less the four bytes of its checksum.
     pub fn bytes(segment: impl AsRef<[u8]> + Send + 'static, raw_bytes: u64) -> Self {
         Self(Kind::Local(Local::Buffer(Bytes::from_owner(segment), raw_bytes)))
     }
 
-    /// A run that `pulled` makes. A small one is staged, and any other is read in one pass.
+    /// A sorted input that `pulled` produces. It is staged if small, and otherwise read in one
+    /// pass.
     #[cfg(feature = "cli")]
     pub(crate) fn pulled(pulled: crate::io::Pulled) -> Self {
         Self(Kind::Local(Local::Pulled(pulled.into())))
     }
 
-    /// A map attempt on the shuffle server at `host`, which is a name or address and a port. The job
-    /// needs its [`Shuffle`](crate::Shuffle) settings.
+    /// A map attempt on the shuffle server at `host`, which is a name or address and a port. The
+    /// job needs its [`Shuffle`](crate::Shuffle) settings.
     #[cfg(feature = "net")]
     pub fn shuffle(host: impl Into<String>, attempt: impl Into<String>) -> Self {
         Self(Kind::Shuffle { host: host.into(), attempt: attempt.into() })

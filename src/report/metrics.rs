@@ -83,7 +83,7 @@ impl Activity {
     }
 }
 
-/// A task that is alive. It is booked however it ends.
+/// Counts a task as alive until it is dropped, so its time is recorded however the task ends.
 struct Alive<'a>(&'a StageTimes, Instant);
 
 impl<'a> Alive<'a> {
@@ -158,8 +158,8 @@ impl Metrics {
     }
 }
 
-/// One thread's waits in a run queue. They are booked in batches, so that the threads of a large node
-/// do not queue for the histogram.
+/// One thread's measurements of how long tasks waited in a run queue. They are recorded in batches,
+/// so that the threads of a large node do not contend for the histogram's lock.
 pub(crate) struct QueueWaits<'a> {
     metrics: &'a Metrics,
     unbooked: Vec<Duration>,
@@ -173,7 +173,7 @@ impl<'a> QueueWaits<'a> {
         Self { metrics, unbooked: Vec::new(), booked_at: None }
     }
 
-    /// Notes that a task which has been ready `since` then is about to run.
+    /// Records the wait of a task that became ready at `since` and is about to run.
     pub fn record(&mut self, since: Instant) {
         let now = Instant::now();
         self.unbooked.push(now - since);
@@ -187,7 +187,7 @@ impl<'a> QueueWaits<'a> {
     }
 }
 
-/// Books time to one stage.
+/// Attributes time to one stage.
 #[derive(Clone)]
 pub(crate) struct Meter {
     metrics: Arc<Metrics>,
@@ -203,13 +203,13 @@ impl Meter {
         &self.metrics
     }
 
-    /// Books the whole life of `task`.
+    /// Runs `task`, and records its whole lifetime.
     pub async fn task<T>(&self, task: impl Future<Output = T>) -> T {
         let _alive = Alive::new(self.times());
         task.await
     }
 
-    /// Books the time for which `future` is pending.
+    /// Awaits `future`, and records the time for which it is pending.
     pub async fn wait<T>(&self, cause: Wait, future: impl Future<Output = T>) -> T {
         let mut future = pin!(future);
         if let Some(output) = poll_once(&mut future).await {
@@ -221,7 +221,7 @@ impl Meter {
         output
     }
 
-    /// Books time on the caller's thread, whose CPU clock cannot tell its stages apart.
+    /// Records time spent on the caller's thread, whose CPU clock cannot tell the stages apart.
     pub fn on_caller(&self, waiting_for: Option<Wait>, time: Duration) {
         let times = self.times();
         times.tasks.add_time(time);

@@ -14,7 +14,8 @@ pub enum Phase {
     Queued,
     /// Taking in map outputs.
     Fetching,
-    /// Every map is in. Once the result is asked for, they are merged down to what one merge can read.
+    /// Every map has arrived. Once the result is asked for, the segments are merged down to as many
+    /// as one merge can read.
     Merging,
     /// The final merge is feeding the reducer.
     Reducing,
@@ -28,7 +29,8 @@ pub enum Phase {
 pub struct Progress {
     /// Where the reduce is, or was when it stopped.
     pub phase: Phase,
-    /// How many maps the reduce has; until they are counted, how many are done. A sort's maps are its chunks.
+    /// How many maps the reduce has or, until that is known, how many are done. A sort's maps are
+    /// its chunks.
     pub maps: u32,
     /// Maps delivered or skipped. A second copy of a map is not counted.
     pub maps_done: u32,
@@ -36,15 +38,16 @@ pub struct Progress {
     pub maps_skipped: u32,
     /// The delivered maps' sizes as stored: Hadoop's `partLength`.
     pub stored_bytes: u64,
-    /// Their sizes without compression: Hadoop's `rawLength`.
+    /// The delivered maps' sizes without compression: Hadoop's `rawLength`.
     pub raw_bytes: u64,
     /// Which maps from files and servers were read in one pass, and why the others were staged.
     pub routes: Routes,
-    /// One for each map blamed in each failed fetch.
+    /// Fetch failures, counted once for each map that a failed fetch is blamed on.
     pub fetch_failures: u64,
     /// The merges that this reduce has finished before its final one.
     pub merges: Merges,
-    /// Records that merges have read from staged segments and runs that were at least partly on disk.
+    /// Records that merges have read from staged segments and runs that were at least partly on
+    /// disk.
     pub spilled_records: u64,
     /// Records given to the combiner.
     pub combine_input_records: u64,
@@ -54,9 +57,9 @@ pub struct Progress {
     pub order_violations: u64,
     /// Records that the final merge has produced. It runs some slabs ahead of the reducer.
     pub records: u64,
-    /// The groups that those start.
+    /// The groups that begin among those records.
     pub groups: u64,
-    /// The bytes of their keys and values.
+    /// The bytes of those records' keys and values.
     pub record_bytes: u64,
     /// The share of the final merge that is done, from 0 to 1.
     pub reduced: f64,
@@ -68,19 +71,19 @@ pub struct Progress {
 pub struct Routes {
     /// Maps that are merged as they are read.
     pub one_pass: u32,
-    /// Their sizes as stored.
+    /// The stored size of the one-pass maps.
     pub one_pass_bytes: u64,
-    /// How often one of them was asked for again, because its connection had ended.
+    /// How often a one-pass map was requested again because its connection had ended.
     pub resumed: u64,
     /// Maps that were staged because the job does not ask for one pass.
     pub staged_by_choice: u32,
-    /// Because they take less memory that way.
+    /// Maps staged because they are small, and take less memory that way.
     pub staged_as_small: u32,
-    /// Because the final merge has no room to read more inputs at once, or its merge factor forbids it.
+    /// Maps staged because the final merge's memory or merge factor allows no more inputs.
     pub staged_for_memory: u32,
-    /// Because the node may not keep more files and connections open.
+    /// Maps staged because the node may not keep more files and connections open.
     pub staged_for_descriptors: u32,
-    /// Because a server refused a connection while others were being held.
+    /// Maps staged because a server refused a connection while others were being held.
     pub staged_for_server: u32,
 }
 
@@ -95,7 +98,8 @@ pub(crate) enum Staged {
 }
 
 impl Routes {
-    /// The maps that are read in one pass, and then those staged for each reason, in the order above.
+    /// The maps that are read in one pass, and then those staged for each reason, in the order
+    /// above.
     pub fn counts(&self) -> [u32; 6] {
         [
             self.one_pass,
@@ -119,7 +123,7 @@ impl Routes {
         } += 1;
     }
 
-    /// A map that was to be read in one pass has been staged after all, to free its connection.
+    /// Recounts a one-pass map as staged, after it was staged to free its connection.
     pub(crate) fn restage(&mut self, stored_bytes: u64) {
         (self.one_pass, self.one_pass_bytes) =
             (self.one_pass - 1, self.one_pass_bytes - stored_bytes);

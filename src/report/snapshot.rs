@@ -77,7 +77,7 @@ pub struct IoUse {
     pub fallbacks: Vec<String>,
     /// File reads and writes submitted.
     pub operations: u64,
-    /// The system calls that submitted them.
+    /// The system calls that submitted those operations.
     pub system_calls: u64,
     /// File operations queued or in flight now.
     pub queue_depth: u64,
@@ -93,11 +93,11 @@ pub struct IoUse {
 pub struct MemoryUse {
     /// What is charged to the budget now.
     pub used_bytes: u64,
-    /// The most that ever was.
+    /// The peak of `used_bytes`.
     pub peak_bytes: u64,
-    /// Pages that somebody holds.
+    /// Pages that are allocated.
     pub pages_in_use: u64,
-    /// Pages that nobody holds.
+    /// Pages of the budget that are not allocated.
     pub pages_free: u64,
     /// Reduces that have been admitted and have not ended.
     pub reduces_running: usize,
@@ -109,9 +109,9 @@ pub struct MemoryUse {
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ScratchUse {
-    /// What runs occupy now.
+    /// The space that is in use now.
     pub used_bytes: u64,
-    /// The most that they ever did.
+    /// The peak of `used_bytes`.
     pub peak_bytes: u64,
     /// Bytes written.
     pub written_bytes: u64,
@@ -123,7 +123,7 @@ pub struct ScratchUse {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Merges {
-    /// Many small segments into one.
+    /// Merges of many small segments into one, in memory.
     pub memory_to_memory: u64,
     /// Spills.
     pub memory_to_disk: u64,
@@ -148,9 +148,10 @@ pub enum StageName {
     MemoryMerge,
     /// Merges runs that are on disk.
     DiskMerge,
-    /// Submits file I/O and takes its checksums.
+    /// Submits file I/O, and computes and verifies its checksums.
     Io,
-    /// Reads and decodes the final inputs, merges their slabs, and runs a built-in reducer on those.
+    /// Reads and decodes the final inputs, merges their slabs, and runs a built-in reducer on
+    /// those.
     FinalMerge,
     /// Cuts the final merge into slabs and takes them in order, on the caller's thread.
     Iterator,
@@ -184,7 +185,8 @@ impl StageName {
 pub struct StageUse {
     /// Which stage.
     pub stage: StageName,
-    /// Its threads. The iterator and the reducer have none: they run on the caller's.
+    /// The number of its threads. The iterator and the reducer have none: they run on the caller's
+    /// thread.
     pub threads: usize,
     /// CPU time of those threads. For the iterator and the reducer, time elapsed inside them.
     pub cpu_s: f64,
@@ -200,15 +202,15 @@ pub struct StageUse {
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Waits {
-    /// For the stage before.
+    /// Waiting for the previous stage.
     pub input_s: f64,
-    /// For a spill to free memory.
+    /// Waiting for a spill to free memory.
     pub pages_s: f64,
-    /// For the stage after.
+    /// Waiting for the next stage.
     pub output_s: f64,
-    /// For a read or a write.
+    /// Waiting for a read or a write.
     pub disk_s: f64,
-    /// For a shuffle server.
+    /// Waiting for a shuffle server.
     pub network_s: f64,
 }
 
@@ -216,7 +218,7 @@ pub struct Waits {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ThreadUse {
-    /// As `perf` and `top` show it.
+    /// The thread's name, as `perf` and `top` show it.
     pub name: String,
     /// The stage that it serves.
     pub stage: StageName,
@@ -230,13 +232,14 @@ pub struct ThreadUse {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Latencies {
-    /// One map output, from the request or the end of the one before to its last byte.
+    /// The time to fetch one map output: from the request, or from the end of the previous map
+    /// output, to its last byte.
     pub fetch: Percentiles,
     /// One page read from a file, queueing included.
     pub read: Percentiles,
     /// One page written to scratch, queueing included.
     pub write: Percentiles,
-    /// From the moment that a task can go on to the moment that a thread runs it.
+    /// The time from a task becoming ready to a thread running it.
     pub queue_wait: Percentiles,
 }
 

@@ -1,4 +1,4 @@
-//! Runs futures on the caller's own thread: to their end, for a while, or whenever it reads.
+//! Runs futures on the caller's own thread: with a timeout, or whenever the caller reads.
 
 use std::pin::pin;
 use std::sync::{Arc, Weak};
@@ -50,7 +50,7 @@ impl ReaderTasks {
         runnable.schedule();
     }
 
-    /// Runs the tasks that are ready. `cx` is woken when another is.
+    /// Runs the tasks that are ready. `cx` is woken when another task becomes ready.
     pub fn run(&self, cx: &Context<'_>) {
         self.reader.register(cx.waker());
         std::iter::from_fn(|| self.ready.pop())

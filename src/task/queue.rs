@@ -1,7 +1,8 @@
 //! The segment queue: bounded, lock-free, from any number of tasks to one.
 //!
 //! Sending and receiving are a few atomic operations. Only a sender that finds the queue full takes
-//! a lock, in order to sleep, and only then does the receiver take it, in order to wake that sender.
+//! a lock, in order to sleep, and only then does the receiver take it, in order to wake that
+//! sender.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -117,7 +118,8 @@ impl<T> Receiver<T> {
         }
         self.0.receiver.register(cx.waker());
         self.0.is_item_wanted.store(true, SeqCst);
-        // With the fence in `try_send`: either this sees the item, or that sees the flag.
+        // Pairs with the fence in `try_send`: either this call sees the item, or the sender sees
+        // the flag.
         fence(SeqCst);
         let has_senders = self.0.senders.load(SeqCst) > 0;
         match self.pop() {

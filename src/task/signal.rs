@@ -36,7 +36,8 @@ impl Signal {
         self.cause.get().is_some()
     }
 
-    /// Completes at the next [`stop`](Self::stop). Check [`is_stopped`](Self::is_stopped) afterwards.
+    /// Completes at the next [`stop`](Self::stop). Check [`is_stopped`](Self::is_stopped)
+    /// afterwards.
     pub fn listen(&self) -> EventListener {
         self.event.listen()
     }
@@ -47,7 +48,8 @@ impl Signal {
         first.unwrap_or_else(|| self.echo())
     }
 
-    /// Says that the reduce has stopped, and why.
+    /// An error that repeats why the reduce stopped: `Cancelled`, or `Stopped` with the first
+    /// message.
     pub fn echo(&self) -> Error {
         self.cause
             .get()
@@ -56,7 +58,7 @@ impl Signal {
             .map_or(Error::Cancelled, Error::Stopped)
     }
 
-    /// Runs `work` on the caller's thread. A panic goes on to the caller, and stops the reduce too.
+    /// Runs `work` on the caller's thread. A panic stops the reduce, and then propagates.
     pub fn stop_on_unwind<T>(&self, work: impl FnOnce() -> T) -> T {
         std::panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
             self.stop(panicked(&*panic));

@@ -1,8 +1,8 @@
 //! A stage is a queue of tasks that are ready to run, served by one or more threads.
 //!
-//! Invariant: a task waits by returning, so no thread is ever stuck on one reduce. A task is in the
-//! queue at most once, so the live tasks bound it and waking one never blocks. The queue takes a lock
-//! only to wake a thread that sleeps.
+//! Invariant: a task waits by returning `Pending`, so no thread is ever stuck on one reduce. A task
+//! is in the queue at most once, so the number of live tasks bounds the queue, and waking a task
+//! never blocks. The queue takes a lock only to wake a thread that sleeps.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -22,7 +22,7 @@ pub(crate) struct Stage {
     pub meter: Meter,
 }
 
-/// Where threads take them from. The tasks that are left are dropped with the last clone.
+/// The queue from which threads take tasks. Leftover tasks are dropped with the last clone.
 #[derive(Clone)]
 pub(crate) struct RunQueue {
     queue: Receiver<Message>,
@@ -38,7 +38,7 @@ impl Stage {
 
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let queue = self.queue.clone();
-        // The threads end only once every reduce is stopped, and then dropping a task is right.
+        // The send fails only after every reduce has stopped, and then the task should be dropped.
         let wake = move |runnable| drop(queue.send(Some((runnable, Instant::now()))));
         let (runnable, handle) = async_task::spawn(task, wake);
         handle.detach();

@@ -33,13 +33,14 @@ impl Threads {
         Self { cores, hook, running: Vec::new() }
     }
 
-    /// Starts a thread for each of `prepares`. It calls that, and then what that returns.
+    /// Starts a thread for each of `prepares`. The thread calls the closure, then runs the body
+    /// that the closure returns.
     pub fn start<Body: FnOnce()>(
         &mut self,
         stage: StageName,
         prepares: impl ExactSizeIterator<Item = impl FnOnce() -> Result<Body> + Send + 'static>,
     ) -> Result<()> {
-        // A stage with a thread for each core gets one on each. Fewer are left to the scheduler.
+        // With a thread for each core, pin each to one core. Fewer threads may use all of `cores`.
         let has_one_each = !self.cores.is_empty() && prepares.len() >= self.cores.len();
         for prepare in prepares {
             let number = self.running.iter().filter(|thread| thread.stage == stage).count();
@@ -95,7 +96,8 @@ impl Running {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        // A caller's closure can hold the last reference to the node, and drop it on one of these.
+        // A caller's closure can hold the last reference to the node and drop it on one of these
+        // threads, which must not join itself.
         let current = gettid();
         for thread in self.running.drain(..).filter(|thread| thread.id != current) {
             let _ = thread.handle.join();
