@@ -11,19 +11,20 @@ use aes::cipher::{KeyIvInit, StreamCipher, StreamCipherSeek};
 use aes::{Aes128, Aes192, Aes256};
 use ctr::Ctr128BE;
 
-/// What comes before an encrypted segment. Both of its lengths count this.
+/// The offset and IV before an encrypted segment. The segment's raw and stored lengths include
+/// them.
 pub(crate) type CipherPrefix = [u8; CIPHER_PREFIX_BYTES];
 pub(crate) const CIPHER_PREFIX_BYTES: usize = 24;
 
 /// Encrypts or decrypts the next bytes of a stream, in place.
 pub(crate) type KeyStream = Box<dyn FnMut(&mut [u8]) + Send + Sync>;
 
-/// It has no `Debug`, so that it cannot reach a log.
+/// An AES key. It has no `Debug`, so that it cannot reach a log.
 #[derive(Clone)]
 pub(crate) struct CipherKey(Box<[u8]>);
 
 impl CipherKey {
-    /// `None` unless it has 16, 24 or 32 bytes.
+    /// `None` unless the key has 16, 24 or 32 bytes.
     pub fn new(bytes: &[u8]) -> Option<Self> {
         matches!(bytes.len(), 16 | 24 | 32).then(|| Self(bytes.into()))
     }

@@ -26,7 +26,7 @@ pub struct IndexEntry {
     pub stored_bytes: u64,
 }
 
-/// Takes the bytes of an index file, unless it has more than 250,000 partitions.
+/// Reads an index file. Fails if it has more than 250,000 partitions.
 pub fn load(file: impl Read) -> io::Result<Vec<u8>> {
     const BYTES_MAX: usize = ENTRY_BYTES * 250_000 + 8;
     let mut bytes = Vec::new();

@@ -23,9 +23,9 @@ const MANY_DIGITS: u8 = 0xff;
 
 #[derive(Clone, Debug)]
 pub struct LineKeys {
-    /// At least one.
+    /// Never empty.
     pub keys: Vec<KeySpec>,
-    /// Without one, a field is some blanks and the other bytes up to the next blank.
+    /// With `None`, a field is some blanks and the other bytes up to the next blank.
     pub separator: Option<u8>,
 }
 
@@ -41,9 +41,9 @@ pub struct KeySpec {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Position {
-    /// From 1.
+    /// Counted from 1.
     pub field: usize,
-    /// From 1. At a key's end, 0 is the field's last.
+    /// Counted from 1. In a key's end position, 0 means the field's last byte.
     pub byte: usize,
     pub skips_blanks: bool,
 }
@@ -62,13 +62,13 @@ impl KeySpec {
         Self { start, end: Some(Position { byte: 0, ..start }), ..Self::LINE }
     }
 
-    /// Whether `-n` and `-r` leave this key alone.
+    /// Whether the key has its own `b`, `n` or `r`, so that the global `-n` and `-r` do not apply.
     pub fn has_letters(&self) -> bool {
         let skips_blanks = self.start.skips_blanks || self.end.is_some_and(|end| end.skips_blanks);
         self.is_numeric || self.is_reversed || skips_blanks
     }
 
-    /// Whether it starts and ends where fields do.
+    /// Whether the key starts and ends on field boundaries.
     pub fn has_whole_fields(&self) -> bool {
         self.start.byte == 1 && self.end.is_none_or(|end| end.byte == 0)
     }
@@ -114,7 +114,7 @@ impl FromStr for KeySpec {
     }
 }
 
-/// A number that is too large counts as a very large one.
+/// Parses a field or byte number, saturating at `u32::MAX`.
 fn count(digits: &str) -> Result<usize, String> {
     match !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit()) {
         true => Ok(digits.parse::<u32>().unwrap_or(u32::MAX) as usize),
@@ -134,7 +134,7 @@ impl fmt::Display for KeySpec {
     }
 }
 
-/// A newline is in a line only under `-z`.
+/// A newline is a blank too, though a line can contain one only under `-z`.
 #[inline(always)]
 fn is_blank(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\n')
@@ -183,7 +183,8 @@ impl LineKeys {
         }
     }
 
-    /// Where the field starts that is `fields` after the one at `at`. `None` if the line ends first.
+    /// Where the field starts that is `fields` after the one at `at`. `None` if the line ends
+    /// first.
     #[inline(always)]
     fn field_start(&self, line: &[u8], mut at: usize, fields: usize) -> Option<usize> {
         for _ in 0..fields {
@@ -280,7 +281,8 @@ fn write_text(mut text: &[u8], mask: u8, put: &mut impl FnMut(&[u8], u8)) {
     put(&[0], mask);
 }
 
-/// The number is what the text starts with: blanks, a minus, digits, a point and digits. All may be missing.
+/// Writes the sort key of the number that starts `text`: blanks, a minus, digits, a point and
+/// digits, each of them optional.
 #[inline(always)]
 fn write_number(text: &[u8], mut mask: u8, put: &mut impl FnMut(&[u8], u8)) {
     let sign = skip(text, 0, is_blank);

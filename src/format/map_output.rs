@@ -14,7 +14,7 @@ pub struct MapOutputWriter<W: Write> {
     out: W,
     codec: Codec,
     entries: Vec<IndexEntry>,
-    /// The open partition, as far as it has left `batch`.
+    /// The open partition's index entry, not counting the bytes still in `batch`.
     entry: IndexEntry,
     batch: Vec<u8>,
     encoder: Option<Encoder<Vec<u8>>>,
@@ -96,7 +96,7 @@ impl<W: Write> MapOutputWriter<W> {
         Ok(())
     }
 
-    /// Replaces the batch with whatever the codec has ready once it has taken it.
+    /// Passes the batch to the encoder, and replaces it with the compressed bytes that are ready.
     fn compress_batch(&mut self, is_last: bool) -> io::Result<()> {
         let mut encoder = match self.encoder.take() {
             Some(encoder) => encoder,

@@ -7,7 +7,7 @@
 //! part   = VInt length, one codec stream          sync = i32 -1, marker
 //! ```
 //!
-//! Records reach both kinds of file framed as in a plain one.
+//! For both kinds of file, the writer takes records framed as in a plain file.
 
 use std::io::{self, Write};
 
@@ -19,7 +19,7 @@ pub const SYNC_INTERVAL_BYTES: usize = 100 << 10;
 pub const BLOCK_BYTES: usize = 1_000_000;
 pub const LENGTHS_BYTES: usize = 8;
 
-/// -1 and the file's marker.
+/// A sync: the `i32` -1, then the file's 16-byte marker.
 pub type Sync = [u8; 20];
 
 /// All of the header but the marker.
@@ -36,8 +36,9 @@ pub fn header(key_class: &str, value_class: &str, codec: Codec) -> Vec<u8> {
     header
 }
 
-/// Hadoop's marker is random. Ours comes from the first record, so that the same input gives the
-/// same bytes, and yet a file stored in another's values has a different marker.
+/// Makes the file's sync. Hadoop's marker is random. Ours is derived from the first record, so the
+/// same input gives the same bytes, yet a file stored in another file's values has a different
+/// marker.
 pub fn sync(header: &[u8], first_key: &[u8], first_value: &[u8]) -> Sync {
     let mut sync = [0xff; 20];
     let mut checksum = crc32fast::Hasher::new();
@@ -74,7 +75,7 @@ pub fn take_record<'a>(records: &mut &'a [u8]) -> Option<[&'a [u8]; 2]> {
     Some(record[LENGTHS_BYTES..].split_at(key_bytes).into())
 }
 
-/// Makes blocks, each without its sync, and all with the same memory.
+/// Compresses blocks, each without its sync, reusing the same buffers.
 pub struct BlockCompressor {
     streams: StreamCompressor,
     column: Vec<u8>,
@@ -82,9 +83,10 @@ pub struct BlockCompressor {
 }
 
 impl BlockCompressor {
-    /// The most memory that one takes, with the framed records of a block.
+    /// The most memory that a compressor takes, including one block's framed records.
     pub fn memory_bytes(compression: Compression) -> usize {
-        // Its streams are made of the column in place, so they need no piece of their own.
+        // The streams are compressed straight from `column`, so no buffer for a plain piece is
+        // needed.
         let streams_bytes = compression.memory_bytes() - compression.piece_bytes();
         2 * BLOCK_BYTES + Compression::bound_bytes(BLOCK_BYTES) + streams_bytes
     }

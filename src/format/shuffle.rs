@@ -36,7 +36,7 @@ pub fn reply_hash<'a>(secret: impl Into<Secret<'a>>, url_hash: &str) -> String {
     secret.into().sign(url_hash)
 }
 
-/// Whether `given` is the right `UrlHash`. The time taken does not tell how near it came.
+/// Whether `given` is the right `UrlHash`. Compares in constant time.
 pub fn verify_url_hash<'a>(
     secret: impl Into<Secret<'a>>,
     port: u16,
@@ -60,7 +60,7 @@ fn is_id_byte(byte: &u8) -> bool {
 pub struct Request {
     /// What to send.
     pub bytes: Vec<u8>,
-    /// What an honest server answers with.
+    /// The `ReplyHash` that a server with the job's secret answers with.
     pub reply_hash: String,
 }
 
@@ -79,7 +79,8 @@ pub fn request<'a>(
     request_keeping(false, host, port, secret.into(), job_id, partition, attempts)
 }
 
-/// As [`request`]. With `keep_alive`, it asks the server to wait for another on the same connection.
+/// As [`request`]. With `keep_alive`, it asks the server to wait for another on the same
+/// connection.
 pub(crate) fn request_keeping(
     keep_alive: bool,
     host: &str,
@@ -111,7 +112,7 @@ pub enum Reply {
     Ok,
     /// Status 429: the server has too many connections.
     Busy {
-        /// How long it asks to be left alone.
+        /// How long the server asks the client to wait.
         retry_after: Duration,
     },
     /// Any other status than 200 and 429. Hadoop answers a wrong secret with 401.
@@ -130,7 +131,7 @@ pub fn parse_reply(
     bytes: &[u8],
     expected_reply_hash: &str,
 ) -> Result<Option<(Reply, usize)>, FormatError> {
-    // A record that holds an alert.
+    // The start of a TLS alert record.
     if bytes.starts_with(&[21, 3]) {
         return Err(FormatError::Reply("the server uses TLS, and this client does not".into()));
     }
@@ -152,7 +153,7 @@ pub fn parse_reply(
         200 if header("ReplyHash") != Some(expected_reply_hash) => Reply::WrongHash,
         200 => Reply::Ok,
         429 => {
-            // Milliseconds, where HTTP has seconds.
+            // Hadoop gives milliseconds here, although HTTP specifies seconds.
             let ms = header("Retry-After").and_then(|value| value.parse().ok());
             Reply::Busy { retry_after: Duration::from_millis(ms.unwrap_or(RETRY_AFTER_DEFAULT_MS)) }
         }

@@ -25,7 +25,7 @@ impl Default for Allowance {
 }
 
 impl Allowance {
-    /// An eighth of the budget, as for a record.
+    /// An eighth of the budget, the same as the limit for one record.
     pub fn of_budget(memory_bytes: Option<u64>) -> Self {
         let bytes_max = memory_bytes.unwrap_or_else(NodeBuilder::default_memory) / 8;
         Self { bytes_max, used_bytes: AtomicU64::new(0) }
@@ -67,7 +67,8 @@ impl Allowance {
         ))
     }
 
-    /// Charges for each byte that is read. Any buffer belongs inside.
+    /// Wraps `input` to charge for each byte read. Buffer `input`, not the result, so that
+    /// read-ahead is not charged.
     pub fn meter<R: Read>(&self, input: R) -> Metered<'_, R> {
         Metered { input, allowance: self }
     }

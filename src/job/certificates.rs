@@ -14,7 +14,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use super::error::usage;
 use super::text_file;
 
-/// Several times a system's whole list of authorities.
+/// The limit on a PEM file: several times a system's whole list of authorities.
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
 // A value may start with a hyphen, so that a key which is given in place of its file is not echoed.
@@ -106,7 +106,7 @@ fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
-/// At least one item. The parser's own errors are left out, since they can quote a line of a key.
+/// Returns at least one item. Omits the parser's own errors, since they can quote a line of a key.
 fn read_pem<T: PemObject>(flag: &str, path: &Path, what: &str) -> Result<Vec<T>> {
     if path.to_string_lossy().contains("-----") {
         return Err(usage!("{flag} takes the name of a PEM file, and not its text"));
@@ -118,7 +118,8 @@ fn read_pem<T: PemObject>(flag: &str, path: &Path, what: &str) -> Result<Vec<T>>
     if text.len() as u64 > FILE_BYTES_MAX {
         return Err(wrong(flag, path, &"it is larger than 1 MiB"));
     }
-    // Files that were joined or pasted have bytes before a section or a line. The parser would skip it all.
+    // Joined or pasted files can have stray bytes before `-----BEGIN` or at a line's start. The
+    // parser would skip such a section.
     let text = String::from_utf8_lossy(&text).replace("-----BEGIN", "\n-----BEGIN");
     let text = Vec::from_iter(text.lines().map(str::trim)).join("\n");
     let problem = match T::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {

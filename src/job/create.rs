@@ -30,7 +30,7 @@ pub struct NewJob {
     place: Place,
     codec: Codec,
     interrupt: Interrupt,
-    /// Taken once the job is finished.
+    /// `None` once the job is finished.
     undo: Option<(Undo, Hook)>,
 }
 
@@ -117,8 +117,8 @@ impl NewJob {
         format!("{}_m_{map:06}_0", self.manifest.job_id.replacen("job_", "attempt_", 1))
     }
 
-    /// Writes the output of `map`. `unpack` gives the partition, the key and the value of each record,
-    /// which come in that order.
+    /// Writes the output of `map`. `unpack` gives the partition, the key and the value of each
+    /// record, which come in that order.
     pub fn write_map(
         &self,
         map: usize,

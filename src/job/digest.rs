@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Totals {
     pub records: u64,
-    /// Keys and values.
+    /// The total length of the keys and values.
     pub bytes: u64,
     /// The sum, modulo 2^64, of the CRC-32 of each record's key and value.
     pub records_crc_sum: u64,
@@ -47,10 +47,10 @@ pub struct Digester {
     keys: Sha256,
 }
 
-/// In hexadecimal.
+/// The finished digests, in hexadecimal.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Digests {
-    /// SHA-256 over each record's key, behind its length as four big-endian bytes.
+    /// SHA-256 over each record's key, prefixed with its length as four big-endian bytes.
     pub keys_sha256: String,
     /// See [`Totals::records_crc_sum`].
     pub records_crc_sum: String,

@@ -119,7 +119,8 @@ impl JobDir {
         Ok(partitions)
     }
 
-    /// Fails unless every map has `partitions`: those beyond would be dropped without a word.
+    /// Fails unless every map has exactly `partitions` partitions. Extra ones would be silently
+    /// dropped.
     pub fn check_partitions(&self, partitions: u32) -> Result<()> {
         self.maps.list.iter().try_for_each(|map| {
             let found = self.maps.partitions_of(map)?;

@@ -1,8 +1,8 @@
 //! Finds the map outputs in a tree that Hadoop left behind.
 //!
-//! Invariant: the result is one job, with one attempt of every map: those that the job's history
-//! names, or else the latest finished one of each map up to the last of which there is any trace.
-//! Anything less is an error, never a smaller job.
+//! Invariant: the result is one job, with one attempt of every map. With a history, these are the
+//! attempts that it names. Without, each is the latest finished attempt, for every map up to the
+//! highest that left any trace. A missing map is an error, never a smaller job.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
@@ -30,7 +30,7 @@ pub fn discover(
     wanted: Option<&str>,
     history: Option<&History>,
 ) -> Result<(String, Maps)> {
-    // The attempt's name may be in the root itself, or above it.
+    // The attempt's directory may be the root itself, or one of its ancestors.
     let absolute = root.canonicalize().with_context(|| root.display().to_string())?;
     let mut jobs = BTreeSet::new();
     let mut places = HashMap::new();

@@ -32,9 +32,9 @@ struct Loader<'a> {
     properties: &'a mut Properties,
     /// The names that later properties may not set.
     finals: HashSet<String>,
-    /// For the bytes of all the files.
+    /// Limits the total bytes of the files.
     files: Allowance,
-    /// For what they hold once their entities are expanded.
+    /// Limits the files' text once entities are expanded.
     text: Allowance,
 }
 
@@ -127,7 +127,7 @@ impl Loader<'_> {
         Ok(())
     }
 
-    /// Returns whether the file exists.
+    /// Loads an included file. Returns false if it does not exist.
     fn include(&mut self, href: &str, depth: usize) -> Result<bool> {
         ensure!(depth < INCLUDE_DEPTH_MAX, "its includes form a cycle, or are nested too deeply");
         let path = included_path(self.dir, href)?;
@@ -187,7 +187,7 @@ fn encoding_of(bytes: &[u8]) -> Result<&'static Encoding> {
     encoding.with_context(|| format!("its encoding, {label}, is unknown; save it as UTF-8"))
 }
 
-/// Refuses the entities that the parser would take for empty, or expand without a limit.
+/// Refuses entities that the parser would treat as empty, or expand without a limit.
 fn check_entities(document: &str, allowance: Allowance) -> Result<()> {
     let mut longest_bytes = 0;
     for declaration in document.split("<!ENTITY").skip(1) {

@@ -16,7 +16,8 @@ use super::text_file;
 use crate::format::shuffle::is_valid_id;
 
 pub const MANIFEST_FILE: &str = "job.json";
-/// What the list may take for each map, its indentation included. The cap allows for the maps.
+/// The bytes of JSON per entry of `maps`, indentation included, that are refunded to the allowance.
+/// The memory cap provides for the maps separately.
 const MAP_BYTES: u64 = 128;
 
 #[derive(Default, Serialize)]
@@ -41,7 +42,7 @@ impl Manifest {
             serde_json::Deserializer::from_reader(allowance.meter(text_file::open(path)?));
         let manifest = json.deserialize_map(Fields(allowance))?;
         json.end()?;
-        // Both become parts of paths, and the job's id part of each request.
+        // Both fields become parts of paths, and the job's id is part of each request.
         let (job_id, user) = (&manifest.job_id, &manifest.user);
         ensure!(
             job_id.starts_with("job_") && is_valid_id(job_id),
@@ -114,7 +115,7 @@ impl Manifest {
     }
 }
 
-/// Reads a manifest. A derived reader could not settle with the allowance as the lists grow.
+/// Reads a manifest. A derived `Deserialize` could not update the allowance as the lists grow.
 struct Fields<'a>(&'a Allowance);
 
 impl<'de> Visitor<'de> for Fields<'_> {

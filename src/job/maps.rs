@@ -47,7 +47,7 @@ impl Place {
 
 pub struct Map {
     pub id: Box<str>,
-    /// Its rank among the job's maps, which orders equal keys.
+    /// The map's rank, which orders equal keys.
     pub number: u32,
     /// Indices into [`Maps::places`]. A NodeManager may put the two files on different disks.
     pub data_place: u32,

@@ -77,7 +77,8 @@ pub struct Properties {
 
 struct Value {
     text: String,
-    /// Whether Hadoop itself may have read it, rather than someone having typed it for us.
+    /// Whether the value came from an XML file, which Hadoop may have read too, rather than from a
+    /// flag or `job.json`.
     is_from_file: bool,
 }
 
@@ -88,7 +89,7 @@ struct Count {
 }
 
 impl Properties {
-    /// An empty table that is held to its share of this budget, or of the default one.
+    /// An empty table, limited to its share of this budget, or of the default budget.
     pub fn within(memory_bytes: Option<u64>) -> Self {
         let allowance = Allowance::of_budget(memory_bytes);
         Self { values: BTreeMap::new(), allowance, counts: Vec::new() }
@@ -125,7 +126,8 @@ impl Properties {
         }
     }
 
-    /// The number of maps or reduces. It is a fact about the job, so no source may override another.
+    /// The number of maps or reduces. It is a fact about the job, so no source may override
+    /// another.
     pub fn count(&self, name: &str) -> Result<Option<u32>> {
         let mut agreed = None;
         for Count { text, source, .. } in self.counts.iter().filter(|count| count.name == name) {
@@ -143,7 +145,7 @@ impl Properties {
         Ok(agreed.map(|(count, _)| count))
     }
 
-    /// The value with its variables expanded, and white space kept: separators consist of it.
+    /// The value with its variables expanded, but untrimmed, since a separator may be white space.
     pub fn verbatim(&self, name: &str) -> Result<Option<String>> {
         self.values.get(name).map(|value| self.expand(name, &value.text)).transpose()
     }
@@ -195,7 +197,7 @@ impl Properties {
         };
         match value.to_ascii_lowercase().parse() {
             Ok(value) => Ok(Some(value)),
-            // Hadoop took the default for it, and wrote the map outputs accordingly.
+            // Hadoop used the default for such a value, and wrote the map outputs accordingly.
             Err(_) if self.is_from_file(name) => Ok(None),
             Err(_) => Err(usage!("{name} is {value:?}; expected true or false")),
         }
@@ -253,7 +255,8 @@ fn integer(name: &str, text: &str) -> Result<Option<u32>> {
     parsed.map(Some).map_err(|_| usage!("{name} is {text:?}; expected a whole number in range"))
 }
 
-/// `NAME`; `NAME-default` for one that is not set; or `NAME:-default` for an empty one too.
+/// Looks up an environment variable: `NAME`, `NAME-default` (used if unset) or `NAME:-default`
+/// (used if unset or empty).
 fn environment(reference: &str) -> Option<String> {
     let value = |name| std::env::var(name).ok();
     let Some((name, default)) = reference.split_once('-') else {

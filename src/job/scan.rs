@@ -69,7 +69,8 @@ pub fn read_records(
             "{} is no {key_type} key; check --key-type",
             quote(key)
         );
-        // Hadoop's own sort leaves keys on which key fields contradict themselves.
+        // `KeyFieldBasedComparator` is not a total order, so even Hadoop's own sort can leave keys
+        // out of order.
         let Comparator { order, by_fields } = &format.sort;
         if records > 0 && !by_fields && order.compare(&previous_key, key) == Some(Greater) {
             let [first, second] = [&previous_key, key].map(|key| show_key(key_type, key));

@@ -19,10 +19,11 @@ use crate::job::error::usage;
 const LONG_DECREASING: &str = "org.apache.hadoop.io.LongWritable$DecreasingComparator";
 const KEY_FIELDS: &str = "org.apache.hadoop.mapreduce.lib.partition.KeyFieldBasedComparator";
 const KEY_FIELDS_OLD_API: &str = "org.apache.hadoop.mapred.lib.KeyFieldBasedComparator";
-/// No Java class: `pack` records it for keys in the order of GNU sort's flags.
+/// Not a real Java class: `pack` records this name for keys ordered by GNU sort's flags.
 pub(crate) const LINE_KEYS: &str = "ringmerge.SortKeyComparator";
 const ENCRYPTED: &str = "mapreduce.job.encrypted-intermediate-data";
-/// Hadoop sets these as it submits a job, and a site's files have no use for them.
+/// Properties that mark a job's own `job.xml`: Hadoop sets them on submission, and site files have
+/// no use for them.
 const SET_FOR_EACH_JOB: [&str; 4] =
     ["mapreduce.job.dir", "mapreduce.job.submithostname", "mapreduce.job.id", "mapreduce.job.name"];
 
@@ -92,7 +93,7 @@ impl Overrides {
     }
 }
 
-/// Hadoop has a switch and a class where we have one name.
+/// Sets the map output codec, for which Hadoop has two properties: a switch and a class.
 pub(super) fn set_codec(properties: &mut Properties, codec: &str) -> io::Result<()> {
     let compress = codec.parse() != Ok(Codec::None);
     if compress {
@@ -101,8 +102,8 @@ pub(super) fn set_codec(properties: &mut Properties, codec: &str) -> io::Result<
     properties.set(names::MAP_COMPRESS, compress.to_string())
 }
 
-/// The first of the `settings` that is set. A job's own `job.xml` that sets none of them shows
-/// that the job ran with Hadoop's `default`; a site's file, or no file, shows nothing.
+/// The class named by the first of `settings` that is set. If none is, a job's own `job.xml`
+/// implies Hadoop's `default`; with a site's file, or no file, the class is unknown.
 fn class(
     properties: &Properties,
     settings: [&str; 2],
@@ -112,11 +113,12 @@ fn class(
     Ok(properties.first(&settings)?.or(is_jobs_own.then(|| default.class_name().into())))
 }
 
-/// A comparator class, as the engine has it.
+/// The engine's equivalent of a Java comparator class.
 #[derive(Clone, Debug)]
 pub struct Comparator {
     pub order: Order,
-    /// `KeyFieldBasedComparator`, which is no total order, and finds unequal keys equal.
+    /// Whether it is `KeyFieldBasedComparator`, which is not a total order and can find different
+    /// keys equal.
     pub by_fields: bool,
 }
 
@@ -182,7 +184,8 @@ impl RecordFormat {
     }
 }
 
-/// The class that a value type names. What looks like no class is a mistyped short name.
+/// The Java class for a value type. A name with no dot and no capital is taken for a mistyped short
+/// name.
 fn java_class(name: String) -> Result<String> {
     match name.parse::<Writable>() {
         Ok(known) => Ok(known.class_name().into()),

@@ -1,4 +1,5 @@
-//! Sizes, durations, directories and core lists as flags spell them, and amounts as reports show them.
+//! Sizes, durations, directories and core lists as flags spell them, and amounts as reports show
+//! them.
 //!
 //! Every size suffix is binary, as in Hadoop and the JVM: `1k`, `1KB` and `1KiB` are 1024 bytes.
 
@@ -19,7 +20,8 @@ pub fn size(text: &str) -> Result<u64, String> {
     parsed.map_err(|_| "expected a size such as 4096, 64k, 512m or 2GiB".into())
 }
 
-/// A size or a rate of which a few bytes make no sense, so that a small bare number is a slip.
+/// Parses a size or a rate. Refuses a bare number under 65536, because its unit was probably
+/// forgotten.
 pub fn bulk_size(text: &str) -> Result<u64, String> {
     match size(text)? {
         0 => Err("must be above zero".into()),

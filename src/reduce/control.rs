@@ -15,13 +15,14 @@ pub struct Control {
 }
 
 impl Control {
-    /// Stops the reduce's work and frees what that holds. Its [`Groups`](crate::Groups) give [`Error::Cancelled`]
-    /// within a batch of records, and then free the rest.
+    /// Stops the reduce's work and frees that work's memory. The reduce's [`Groups`](crate::Groups)
+    /// return [`Error::Cancelled`] within a batch of records, and then free the rest.
     pub fn cancel(&self) {
         self.signal.stop(Error::Cancelled);
     }
 
-    /// Whether the reduce has been ended by a cancel, or by dropping its [`Groups`](crate::Groups) or its node.
+    /// Whether the reduce has been ended by a cancel, or by dropping its [`Groups`](crate::Groups)
+    /// or its node.
     pub fn is_cancelled(&self) -> bool {
         self.signal.is_stopped() && matches!(self.signal.echo(), Error::Cancelled)
     }

@@ -1,4 +1,4 @@
-//! Pulls the final merge a part at a time, and puts its long records together.
+//! Reads the final merge one part at a time, and assembles each long record from its pieces.
 //!
 //! Invariant: all state is here and none in a future, so a caller may drop a pending call and
 //! make another. Every value in a batch is whole.
@@ -13,7 +13,8 @@ use crate::error::{Error, Result};
 use crate::memory::{Account, Charge, Use, Want, release};
 use crate::merge::{Batch, Collect, LongRecord, Opened, Part, Pipeline, Worker};
 
-/// The allocator may keep a long record up to this size for the next one, which spares its page faults.
+/// A long record's buffer up to this size goes back to the allocator, whose reuse of it saves page
+/// faults.
 const KEPT_BYTES_MAX: usize = 1 << 20;
 
 /// The final merge, before the caller has chosen how to read it.
@@ -42,7 +43,7 @@ pub(super) type Next<W> = Result<Option<Output<<W as Worker>::Chunk>>, <W as Wor
 
 pub(super) struct Feed<W: Worker> {
     long_record: Option<LongRecord>,
-    /// What has been put together of it.
+    /// The bytes of `long_record` assembled so far.
     whole: Option<Whole>,
     waiting_for_memory: Option<EventListener>,
     want: Option<Want>,
@@ -75,7 +76,7 @@ impl<W: Worker> Feed<W> {
         Self { long_record, whole, waiting_for_memory, want, pipeline, account }
     }
 
-    /// Drop the output before this one first.
+    /// Polls for the next output. The caller must drop the previous output first.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Next<W>> {
         if self.long_record.is_none() {
             match ready!(self.pipeline.poll_next(cx))? {
@@ -92,7 +93,7 @@ impl<W: Worker> Feed<W> {
         let record = self.long_record.as_mut().expect("one has come");
         while self.whole.is_none() {
             let changed = self.waiting_for_memory.get_or_insert_with(|| self.account.changed());
-            // The merge has paid for the start of the record.
+            // The merge has already charged the record's head to the budget.
             let (left_bytes, limit_bytes) =
                 (record.value_bytes_left as u64, self.account.room().record);
             if left_bytes > limit_bytes {

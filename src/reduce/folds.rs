@@ -1,7 +1,7 @@
 //! Runs the caller's reducer on every core: one fold for each slab.
 //!
-//! A group can cross a cut. So the records that continue a group are not folded with their own slab.
-//! They reach the reader as they are, and it adds them to the fold before.
+//! A group can span slabs, so the records that continue a group are not folded with their own slab.
+//! The reading thread receives them unfolded, and adds them to the previous state.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -16,18 +16,17 @@ use super::groups::Groups;
 use crate::error::Error;
 use crate::merge::{Collect, Part, REPEATS_MAX, Record, Records, Worker};
 
-/// Adds records to a fold, which it makes if there is none.
+/// Adds records to a fold's state, creating the state if there is none.
 type Fold<S, E> = Arc<dyn Fn(&mut Option<S>, Records<'_>) -> Result<(), E> + Send + Sync>;
 
 impl Groups {
-    /// Reduces on all of the node's cores. The result is cut into key ranges of up to a few MiB, or of
-    /// [a size that you choose](crate::Job::range_bytes).
-    /// For each, one core calls `new`, and then `fold` with each record in order. You get those states in
-    /// key order.
+    /// Reduces on all of the node's cores. The result is cut into key ranges of up to a few MiB, or
+    /// of [a size that you choose](crate::Job::range_bytes). For each, one core calls `new`, and
+    /// then `fold` with each record in order. You get those states in key order.
     ///
-    /// Each state has one group or more, and all of their records. Where the ranges end differs from
-    /// run to run. Up to two states for each thread exist at once, outside the node's budget. Call this
-    /// before you read any record.
+    /// Each state has one group or more, and all of their records. Where the ranges end differs
+    /// from run to run. Up to two states for each thread exist at once, outside the node's budget.
+    /// Call this before you read any record.
     ///
     /// ```
     /// use ringmerge::{Job, Node, Order, Source};
@@ -61,20 +60,20 @@ impl Groups {
     }
 }
 
-/// The states of [`Groups::fold_ranges`], in key order. It ends after an error, and dropping it cancels
-/// the reduce.
+/// The states of [`Groups::fold_ranges`], in key order. It ends after an error, and dropping it
+/// cancels the reduce.
 #[must_use = "nothing is merged until it is read"]
 pub struct Folds<S: Send + 'static, E: From<Error> + Send + 'static> {
     groups: Groups,
     fold: Fold<S, E>,
     feed: Option<Feed<Folder<S, E>>>,
-    /// The state whose last group may go on.
+    /// The latest state, held back because its last group may continue in the next slab.
     open: Option<S>,
     has_ended: bool,
 }
 
 impl<S: Send + 'static, E: From<Error> + Send + 'static> Folds<S, E> {
-    /// As [`next`](Iterator::next), for any async runtime. It loses nothing if it is dropped.
+    /// As [`next`](Iterator::next), for any async runtime. Dropping the future loses no state.
     pub async fn next_async(&mut self) -> Option<Result<S, E>> {
         if self.has_ended {
             return None;

@@ -20,26 +20,26 @@ use crate::report::{Meter, Metrics, Phase, StageName, Tally, Wait};
 use crate::supply::Nesting;
 use crate::task::{ReaderTasks, Signal, block_for};
 
-/// An async caller's task gives way this often, even if records are always ready.
+/// An async caller's task yields after this many records, even if more are always ready.
 const RECORDS_PER_TURN: u64 = 8192;
 
 /// A reduce's result: every record of every map, in key order. Equal keys come in map order, and
 /// then in the order in which their map had them.
 ///
 /// Read it by [groups](Self::next_group), by [records](Self::next_record),
-/// [all at once](Self::try_for_each) or [on all cores](Self::fold_ranges). The first call waits for the
-/// last map, and starts the final merge.
-/// Values stream, so a group can be of any size. Dropping this cancels the reduce.
+/// [all at once](Self::try_for_each) or [on all cores](Self::fold_ranges). The first call waits for
+/// the last map, and starts the final merge. Values stream, so a group can be of any size. Dropping
+/// this cancels the reduce.
 ///
 /// An error is never a short result: the end is `Ok(None)` only if every record has been given.
 pub struct Groups {
     /// The next entry of the batch, and the batch's length.
     next: usize,
     len: usize,
-    /// How many repeats of the entry before that are still to come.
+    /// How many repeats of entry `next - 1` are still to come.
     repeats: u8,
     batch: Option<Batch>,
-    /// The record with the current group's key, while it is in the batch. After that, a copy.
+    /// The batch index of the current group's key. Once that batch is gone, `saved_key` has a copy.
     key_at: Option<usize>,
     saved_key: Vec<u8>,
     merge: State,
@@ -63,7 +63,7 @@ enum State {
 /// What a reducer that works on slabs is given, in order.
 pub(crate) enum Item<'a, Chunk> {
     Chunk(Chunk),
-    /// A record that its worker has not taken.
+    /// A record that no worker has reduced, so the consumer must.
     Record(Record<'a>),
 }
 
@@ -151,7 +151,7 @@ impl Groups {
     }
 
     /// As [`next_record`](Self::next_record), for any async runtime. It never blocks its thread,
-    /// gives way to other tasks every few thousand records, and loses nothing if it is dropped.
+    /// and yields to other tasks every few thousand records. Dropping the future loses no record.
     ///
     /// # Errors
     /// As [`next_group`](Self::next_group).
@@ -163,7 +163,7 @@ impl Groups {
     /// [`Group::next_record_async`].
     ///
     /// # Errors
-    /// The same.
+    /// As `next_group`.
     pub async fn next_group_async(&mut self) -> Result<Option<Group<'_>>> {
         self.key_at = None;
         while self.has_record_async().await? {
@@ -176,7 +176,8 @@ impl Groups {
     }
 
     /// Waits up to `timeout` for the final merge to start, and returns whether it has. After that
-    /// the other calls wait only for the disk, the node's own threads, and inputs that are read in one pass.
+    /// the other calls wait only for the disk, the node's own threads, and inputs that are read in
+    /// one pass.
     ///
     /// # Errors
     /// As [`next_group`](Self::next_group).
@@ -187,7 +188,8 @@ impl Groups {
             .map(|ready| ready.is_some())
     }
 
-    /// Waits up to `timeout` until [`next_record`](Self::next_record) would not wait, and says whether that is so.
+    /// Waits up to `timeout` until [`next_record`](Self::next_record) would not block. Returns
+    /// false on timeout.
     #[doc(hidden)]
     #[inline]
     pub fn wait_record(&mut self, timeout: Duration) -> Result<bool> {
@@ -195,14 +197,15 @@ impl Groups {
             || block_for(timeout, poll_fn(|cx| self.poll_batch(cx))).transpose()?.is_some())
     }
 
-    /// Lends the record again that the call before this one gave.
+    /// Returns the record that the previous call returned.
     #[doc(hidden)]
     pub fn same_record(&self) -> Record<'_> {
         self.record(self.next - 1)
     }
 
-    /// Has a clone of `worker` reduce each slab on the core that merges it, and gives the results to
-    /// `consume` in order. If some records have been read already, `consume` gets the others as they are.
+    /// Has a clone of `worker` reduce each slab on the core that merges it, and gives the results
+    /// to `consume` in order. If some records have been read already, `consume` gets the others as
+    /// they are.
     pub(crate) fn reduce_slabs<W: Worker>(
         mut self,
         worker: impl FnOnce(Chunks<u8>) -> W,
@@ -229,7 +232,7 @@ impl Groups {
         self.poll_guarded(cx, |groups, cx| groups.poll_merge(cx).map(Ok))
     }
 
-    /// The final merge, if it is ready and no record has been asked of it.
+    /// Takes the final merge, if it is ready and reading has not begun.
     pub(super) fn take_merge(&mut self) -> Option<Box<FinalMerge>> {
         match std::mem::replace(&mut self.merge, State::Failed) {
             State::Opened(merge) => Some(merge),
@@ -246,7 +249,8 @@ impl Groups {
         feed: &mut Feed<W>,
         cx: &mut Context<'_>,
     ) -> Poll<Next<W>> {
-        // An error of the worker's own is not the engine's, so it passes the guard as a value.
+        // A worker's own error is not the engine's, so it passes through `poll_guarded` inside
+        // `Ok`.
         let next =
             |groups: &mut Self, cx: &mut Context<'_>| match ready!(groups.poll_feed(feed, cx)) {
                 Err(_) if groups.control.signal.is_stopped() => Poll::Ready(Err(Error::Cancelled)),
@@ -338,7 +342,7 @@ impl Groups {
         })
     }
 
-    /// Polls the final merge, and books its time and progress.
+    /// Polls the final merge, and records its time and progress.
     fn poll_feed<W: Worker>(&mut self, feed: &mut Feed<W>, cx: &mut Context<'_>) -> Poll<Next<W>> {
         let output = self.clock.time(|| feed.poll_next(cx));
         let has_ended = matches!(output, Poll::Ready(Ok(None)));
@@ -353,7 +357,8 @@ impl Groups {
         if let State::Pending(pending) = &mut self.merge {
             self.nesting.note_read();
             _ = self.is_read.set_blocking(());
-            // If it never comes, the reduce has been stopped, and that will wake us.
+            // The sender is dropped only if the reduce has been stopped, and the stop signal wakes
+            // us.
             let Ok(merge) = ready!(pending.poll(cx)) else {
                 return Poll::Pending;
             };
@@ -362,7 +367,8 @@ impl Groups {
         Poll::Ready(())
     }
 
-    /// Polls `step` unless the reduce has been stopped. Turns any failure into the reduce's first error.
+    /// Polls `step` unless the reduce has been stopped. Turns any failure into the reduce's first
+    /// error.
     fn poll_guarded<T>(
         &mut self,
         cx: &mut Context<'_>,
@@ -433,7 +439,7 @@ impl Group<'_> {
     /// As [`next_record`](Self::next_record), for any async runtime.
     ///
     /// # Errors
-    /// The same.
+    /// As `Groups::next_group`.
     pub async fn next_record_async(&mut self) -> Result<Option<Record<'_>>> {
         if self.is_first || self.groups.has_record_async().await? {
             self.next_record()

@@ -1,14 +1,14 @@
-//! The allocator that bzip2 and Zstandard are given: what is large is a mapping of its own.
+//! The allocator for bzip2 and Zstandard. Each large allocation gets its own `mmap`.
 //!
-//! glibc keeps freed blocks of up to 32 MiB in the arena of the thread that asked for them. With a
-//! stream starting on every core in turn, that is a codec's state for each core, outside the budget.
+//! glibc keeps freed blocks of up to 32 MiB in the arena of the thread that allocated them. As
+//! streams start on each core in turn, it would keep a codec's state per core, outside the budget.
 
 use std::ffi::c_void;
 use std::ptr;
 
-/// Less than this is cheaper from `malloc`, and little to keep.
+/// Smaller allocations use `malloc`: that is cheaper, and glibc keeping them costs little.
 const MAPPED_BYTES_MIN: usize = 128 << 10;
-/// Holds a block's size, and keeps its alignment.
+/// The header before each block, which holds the block's size and preserves its alignment.
 const HEADER_BYTES: usize = 64;
 
 /// Returns null if there is no memory. With `will_fill`, the pages are faulted in with one call.

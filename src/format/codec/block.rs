@@ -12,7 +12,7 @@ use super::{Codec, FormatError, grow};
 pub(super) struct BlockDecoder {
     codec: Codec,
     buffer_bytes: usize,
-    /// Plain bytes that the open block still owes. Zero between blocks.
+    /// Plain bytes of the open block that are still to be decoded. Zero between blocks.
     block_left_bytes: usize,
     /// The length of the chunk being gathered in `staging`.
     staged_chunk_bytes: Option<usize>,

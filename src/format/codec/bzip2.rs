@@ -1,4 +1,4 @@
-//! A safe face for libbzip2. The `bzip2` crate has one too, but takes no allocator.
+//! A safe wrapper for libbzip2. The `bzip2` crate's wrapper takes no custom allocator.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::io;
@@ -8,10 +8,10 @@ use libbz2_rs_sys as sys;
 
 use super::{Step, allocator};
 
-/// Always makes one block at level 9. A block holds 899,981 bytes after a first run-length
-/// encoding, which can make five bytes of four.
+/// This much input always fits in one block at level 9. A block holds 899,981 bytes after a first
+/// run-length encoding, which can turn four bytes into five.
 pub const ONE_BLOCK_BYTES: usize = 719_000;
-/// Bounds the work that is wasted on finding that a stream is not short.
+/// The most input that `decode_short` tries, which bounds the work wasted on a longer stream.
 const SHORT_BYTES_MAX: usize = 16 << 10;
 
 /// A `bz_stream` at a fixed address, since the library's state points back to it.
@@ -22,13 +22,13 @@ struct Stream {
 
 // SAFETY: the stream owns its state, which is tied to no thread.
 unsafe impl Send for Stream {}
-// SAFETY: nothing can be done with a shared stream.
+// SAFETY: no method takes `&self`, so a shared stream cannot be used.
 unsafe impl Sync for Stream {}
 
 impl Stream {
     fn new(end: unsafe extern "C" fn(*mut sys::bz_stream) -> c_int) -> Self {
         extern "C" fn allocate(_opaque: *mut c_void, count: c_int, size: c_int) -> *mut c_void {
-            // The library zeroes all that it gets.
+            // The library zeroes all the memory that it gets, so fault the pages in at once.
             allocator::allocate(count as usize * size as usize, true)
         }
         let stream = Box::new(sys::bz_stream {

@@ -1,4 +1,5 @@
-//! One push-style face for every codec. The caller owns the buffers, so it can count and share them.
+//! One push-style decoder for every codec. The caller owns the buffers, so it can count and share
+//! them.
 
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
@@ -37,8 +38,9 @@ impl Decoder {
     /// Call until then, with empty input too: a stream codec may be holding plain bytes.
     ///
     /// `output` grows up to [`Codec::output_bytes`] and is never shrunk or zeroed again. A snappy
-    /// or LZ4 chunk that is not whole in `input` is gathered in `staging`. Decoders may share that,
-    /// if the caller turns to another only after a call that returned more than zero, or for good.
+    /// or LZ4 chunk that is not whole in `input` is gathered in `staging`. Decoders may share
+    /// `staging`, if the caller switches decoders only after a call that returned more than zero,
+    /// or never returns to the first.
     pub fn decode(
         &mut self,
         input: &mut &[u8],

@@ -55,13 +55,13 @@ impl<W: Write> Write for Encoder<W> {
         Ok(taken)
     }
 
-    /// The open piece stays open.
+    /// Does not compress the open piece.
     fn flush(&mut self) -> io::Result<()> {
         self.out.flush()
     }
 }
 
-/// Makes a stream of each slice that it is given, with the same memory.
+/// Compresses each slice as a separate stream, reusing one compressor.
 pub struct StreamCompressor {
     compression: Compression,
     compressor: Compressor,

@@ -1,7 +1,7 @@
-//! Makes one stream of pieces that were compressed apart.
+//! Joins separately compressed pieces into one stream.
 //!
-//! Streams laid end to end would be simpler, but not every reader takes them: Hadoop's bzip2 reader
-//! and zlib's `uncompress` see the end of the first, and the Zstandard reader of Hadoop 2.10 can
+//! Concatenated streams would be simpler, but not every reader takes them: Hadoop's bzip2 reader
+//! and zlib's `uncompress` stop after the first stream, and the Zstandard reader of Hadoop 2.10 can
 //! reset itself in the middle of the second.
 
 use std::io::{self, Write};
@@ -55,7 +55,7 @@ impl Joiner {
         out.write_all(piece.bytes)
     }
 
-    /// Follows the last piece, which even an empty stream has.
+    /// Writes the trailer. At least one piece must have been appended, even for an empty stream.
     pub fn finish(mut self, out: &mut impl Write) -> io::Result<()> {
         assert!(self.has_header);
         match self.codec {
@@ -80,7 +80,7 @@ impl Joiner {
     /// Takes the block out of a stream of one block. Blocks end at any bit.
     ///
     /// ```text
-    /// "BZh9", block (48 bits of magic, 32 of checksum, ...), end, the same checksum, 0 to 7 zero bits
+    /// "BZh9", block (48-bit magic, 32-bit checksum, ...), end, the same checksum, 0 to 7 zero bits
     /// ```
     fn append_bzip2_block(&mut self, stream: &[u8], out: &mut impl Write) -> io::Result<()> {
         let block = &stream[4..];
@@ -98,7 +98,7 @@ fn join_adler(first: u32, second: u32, second_bytes: u64) -> u32 {
     const MODULUS: u64 = 65521;
     let [(a1, b1), (a2, b2)] =
         [first, second].map(|sum| (u64::from(sum & 0xffff), u64::from(sum >> 16)));
-    // The second's running sum began at 1, and should have begun at `a1`.
+    // The second string's running sum began at 1, and should have begun at `a1`.
     let offset = a1 + MODULUS - 1;
     let (a, b) = ((a2 + offset) % MODULUS, (b1 + b2 + second_bytes * offset) % MODULUS);
     (b << 16 | a) as u32
@@ -107,7 +107,7 @@ fn join_adler(first: u32, second: u32, second_bytes: u64) -> u32 {
 /// Writes bits, the highest first, and holds those that do not yet fill a byte.
 #[derive(Default)]
 struct Bits {
-    /// In the low `count` bits.
+    /// The bits not yet written, in the low `count` bits.
     held: u8,
     count: u32,
 }

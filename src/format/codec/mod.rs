@@ -52,9 +52,9 @@ impl Codec {
     pub const ALL: [Self; 7] =
         [Self::None, Self::Zlib, Self::Gzip, Self::Bzip2, Self::Snappy, Self::Lz4, Self::Zstd];
 
-    /// The default of `io.compression.codec.snappy.buffersize` and of its LZ4 twin.
+    /// The default of `io.compression.codec.snappy.buffersize` and of its LZ4 equivalent.
     pub const BUFFER_BYTES: usize = 256 << 10;
-    /// The smallest such buffer that output can be written for.
+    /// The smallest snappy or LZ4 buffer size that output can be written for.
     pub const BUFFER_BYTES_MIN: usize = 256;
 
     fn names(self) -> (&'static str, &'static str, &'static str) {

@@ -1,4 +1,5 @@
-//! Compresses one piece of a stream apart from the others, so that each can have its own core.
+//! Compresses one piece of a stream independently of the others, so that pieces can run in
+//! parallel.
 //!
 //! Invariant: a piece's bytes depend only on its plain bytes, and not on what its compressor did
 //! before. A [`Joiner`](super::Joiner) makes one stream of the pieces.
@@ -24,7 +25,7 @@ impl Compression {
         Self { codec, buffer_bytes: Codec::BUFFER_BYTES }
     }
 
-    /// A buffer beyond the default is not used, so readers with default settings work too.
+    /// For a reader with this buffer size, capped at the default so that default readers work too.
     pub fn with_buffer(codec: Codec, buffer_bytes: usize) -> Result<Self, FormatError> {
         codec.check_buffer(buffer_bytes)?;
         Ok(Self { codec, buffer_bytes: buffer_bytes.min(Codec::BUFFER_BYTES) })
@@ -48,7 +49,7 @@ impl Compression {
         }
     }
 
-    /// The room that every codec asks for to compress so much.
+    /// An output size that is enough for any codec to compress `plain_bytes`.
     pub fn bound_bytes(plain_bytes: usize) -> usize {
         plain_bytes + plain_bytes / 5 + 1024
     }
@@ -67,7 +68,7 @@ impl Compression {
     }
 }
 
-/// Holds a codec's state and the last piece that it made. Both are used again for the next.
+/// Holds a codec's state and its last compressed piece. Both are reused for the next piece.
 pub struct Compressor {
     codec: Codec,
     state: State,
@@ -90,7 +91,7 @@ pub struct Piece<'a> {
     /// Empty only for the one piece of an empty stream.
     pub(super) bytes: &'a [u8],
     pub(super) plain_bytes: usize,
-    /// Of the plain bytes: Adler-32 for zlib, and CRC-32 for gzip.
+    /// The checksum of the plain bytes: Adler-32 for zlib, and CRC-32 for gzip.
     pub(super) checksum: u32,
 }
 

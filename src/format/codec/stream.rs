@@ -1,8 +1,8 @@
 //! Decodes zlib, gzip, bzip2 and Zstandard streams, any number of them back to back.
 //!
-//! Invariant: a library sees the whole of a stream's header only after we have checked the memory
-//! that the header asks for. Its state is freed at the end of each stream, and what is large
-//! in it goes back to the kernel.
+//! Invariant: a codec library sees the whole of a stream's header only after we have checked the
+//! memory that the header asks for. The library's state is freed at the end of each stream, and its
+//! large allocations go back to the kernel.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, Read};
@@ -18,7 +18,7 @@ const INFLATE_BYTES: usize = 64 << 10;
 /// A gzip header may carry a name, a comment and an extra field of 64 KiB each.
 const GZIP_HEADER_BYTES: usize = 3 * (64 << 10);
 const GZIP_FEED_BYTES: usize = 16 << 10;
-/// Beside the window: the context and three blocks of 128 KiB.
+/// Zstandard's memory besides the window: the context and three blocks of 128 KiB.
 const ZSTD_BYTES: usize = 640 << 10;
 /// The largest window that RFC 8878 asks decoders to support.
 const ZSTD_WINDOW_BYTES_USUAL: usize = 8 << 20;
@@ -123,7 +123,9 @@ impl StreamDecoder {
         }
     }
 
-    /// While the header is incomplete all of `input` is part of it, and the library takes it all.
+    /// Fails if the stream's header asks for too much memory. While the header is incomplete, all
+    /// of `input` belongs to it and the library consumes it all, so no byte is added to `head`
+    /// twice.
     fn check_head(&mut self, input: &[u8]) -> Result<(), FormatError> {
         let Self { codec, state_bytes, .. } = *self;
         let Some(head) = &mut self.unchecked_head else {
@@ -196,7 +198,8 @@ impl Library {
     }
 }
 
-/// flate2 parses gzip only from a reader that it owns. This one blocks where it would end.
+/// The input of flate2's gzip decoder, which must own its reader. When empty, it returns
+/// `WouldBlock` instead of end of file.
 #[derive(Default)]
 struct Feed(VecDeque<u8>);
 

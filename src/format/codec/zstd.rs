@@ -1,4 +1,4 @@
-//! A safe face for libzstd. The `zstd` crate has one too, but takes no allocator.
+//! A safe wrapper for libzstd. The `zstd` crate's wrapper takes no custom allocator.
 
 use std::ffi::{CStr, c_void};
 use std::io;
@@ -10,9 +10,9 @@ use super::{Step, allocator};
 
 /// The level of Hadoop's codec.
 const LEVEL: i32 = 3;
-/// Covers a piece, and no more is of use.
+/// A window of 1 MiB covers a whole piece, so a larger one is of no use.
 const WINDOW_LOG: i32 = 20;
-/// The magic number, an empty descriptor and the window.
+/// The frame header: the magic number, an empty descriptor and the window size.
 const HEADER_BYTES: usize = 6;
 
 const ALLOCATOR: sys::ZSTD_customMem = {
@@ -59,7 +59,7 @@ pub struct Decoder(NonNull<sys::ZSTD_DCtx>);
 
 // SAFETY: a context is tied to no thread.
 unsafe impl Send for Decoder {}
-// SAFETY: nothing can be done with a shared one.
+// SAFETY: no method takes `&self`, so a shared decoder cannot be used.
 unsafe impl Sync for Decoder {}
 
 impl Decoder {
@@ -84,12 +84,12 @@ impl Drop for Decoder {
     }
 }
 
-/// Makes blocks that may follow any others in a frame.
+/// Makes Zstandard blocks that are valid after any other blocks in a frame.
 pub struct Encoder(NonNull<sys::ZSTD_CCtx>);
 
 // SAFETY: a context is tied to no thread.
 unsafe impl Send for Encoder {}
-// SAFETY: nothing can be done with a shared one.
+// SAFETY: no method takes `&self`, so a shared encoder cannot be used.
 unsafe impl Sync for Encoder {}
 
 impl Encoder {
@@ -114,7 +114,7 @@ impl Encoder {
         let (mut input, mut output) = buffers(plain, out);
         let mut nothing = ZSTD_inBuffer { size: 0, ..input };
         // SAFETY: the context is live, and the buffers outlast the calls. The call with no input
-        // starts a frame, which sets up the state that is then changed.
+        // starts a frame, which sets up the state that `ZSTD_invalidateRepCodes` then changes.
         let unwritten_bytes = unsafe {
             check(sys::ZSTD_CCtx_reset(
                 context,

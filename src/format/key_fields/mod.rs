@@ -19,13 +19,14 @@ use super::{FormatError, vint};
 pub struct KeyFields {
     specs: Vec<Spec>,
     separator: Box<Finder<'static>>,
-    /// If this is set, it makes the sort keys, and none of Java's rules apply.
+    /// If set, these rules make the sort keys, and none of Java's rules apply.
     own_rules: Option<Arc<dyn OwnRules>>,
 }
 
 /// A total order of `Text` keys by their fields.
 pub(crate) trait OwnRules: std::fmt::Debug + Send + Sync {
-    /// Appends at most twice the text and eight bytes for each of the keys.
+    /// Appends the sort key of `text`: for each `-k` option, at most twice the text plus eight
+    /// bytes.
     fn append_sort_key(&self, text: &[u8], out: &mut Vec<u8>);
 }
 
@@ -88,7 +89,7 @@ impl KeyFields {
         Ok(Self { specs, separator, own_rules: None })
     }
 
-    /// An order of so many `keys` that is not Java's.
+    /// An order with `keys` `-k` options that follows `rules` instead of the Java class.
     #[cfg(feature = "cli")]
     pub(crate) fn with_rules(keys: usize, rules: impl OwnRules + 'static) -> Self {
         let separator = Box::new(Finder::new(b"").into_owned());
@@ -121,8 +122,9 @@ impl KeyFields {
         self.specs.len()
     }
 
-    /// Whether no sort by the Java class can have put `previous` before `key`. That is not certain
-    /// if both lack a field, or spell one number differently, as in `1`, `1.0` and `01`.
+    /// Whether a sort by the Java class can never put `previous` before `key`. False where that is
+    /// uncertain: both keys lack a field, or they spell one number differently, as in `1`, `1.0`
+    /// and `01`.
     pub(crate) fn is_disorder(&self, previous: &[u8], key: &[u8]) -> bool {
         if self.own_rules.is_some() {
             return self.compare(previous, key).is_gt();
@@ -187,7 +189,8 @@ impl Spec {
     ) -> Option<Range<'a>> {
         let text = text(key);
         let prefix_bytes = key.len() - text.len();
-        // Byte 0 of a field is the one before it, which for the first is part of the length.
+        // Byte 0 of a field is the byte before the field. For the first field, that is in the
+        // length prefix.
         let (offset, _) = field(self.start.field)?;
         let start = (prefix_bytes + offset + self.start.byte).checked_sub(1)?;
         let first = *key.get(start)?;
@@ -260,7 +263,7 @@ fn compare_magnitudes(a: Range<'_>, b: Range<'_>) -> Ordering {
     let common = pairs.take_while(|(x, y)| x == y && x.is_ascii_digit()).count();
     let (left, right) = (&left[common..], &right[common..]);
 
-    // A side that has run out stands in with the first byte of its range.
+    // For a number that has no bytes left, Java uses the first byte of its range.
     let x = left.first().copied().unwrap_or(a.first);
     let y = right.first().copied().unwrap_or(b.first);
     let digits = |bytes: &[u8]| bytes.iter().take_while(|byte| byte.is_ascii_digit()).count();

@@ -29,8 +29,8 @@ impl SortKeys {
         Self { fields_needed: last_fields.fold(1, usize::max), order, fields: Vec::new() }
     }
 
-    /// Appends the sort key of a serialized `Text`, and returns whether the key is regular. Gives up
-    /// once `out` is longer than `len_max`.
+    /// Appends the sort key of a serialized `Text`, and returns whether the key is regular. Gives
+    /// up once `out` is longer than `len_max`.
     #[inline(always)]
     pub fn append(&mut self, key: &[u8], out: &mut Vec<u8>, len_max: usize) -> bool {
         if let Some(rules) = &self.order.own_rules {
@@ -121,7 +121,8 @@ pub(super) fn are_spellings(a: Range<'_>, b: Range<'_>) -> bool {
     (a.bytes, a.first) != (b.bytes, b.first) && value(a) == value(b)
 }
 
-/// Returns whether the number is plain: digits, and perhaps a sign and a fraction that are not zero.
+/// Returns whether the number is plain: digits, and perhaps a sign and a fraction that are not
+/// zero.
 fn append_number(range: Range<'_>, out: &mut Vec<u8>) -> bool {
     let (start, number) = (out.len(), Number::parse(range));
     let Number { is_negative, digits, fraction, rest } = number;
@@ -133,8 +134,9 @@ fn append_number(range: Range<'_>, out: &mut Vec<u8>) -> bool {
 
     let is_negative_zero = range.first == b'-' && !is_negative;
     let is_plain = if fraction.is_empty() {
-        // Java breaks a tie by the next byte, or at the end of the range by its first. It calls a
-        // fraction of zero equal to anything, so that gets the byte of the usual spelling.
+        // Java breaks a tie by the next byte or, at the end of the range, by the range's first
+        // byte. It finds a fraction of zero equal to anything, so such a number gets the byte that
+        // it would have without the fraction.
         let tie_breaker = match rest.first() {
             _ if is_negative_zero => b'0',
             None => range.first,

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::job::allowance::Allowance;
 
-/// Hadoop's schema is 8 deep.
+/// The limit on nesting. Hadoop's schema is 8 levels deep.
 const DEPTH_MAX: usize = 64;
 
 pub enum Schema {
@@ -83,7 +83,7 @@ fn short(name: &str) -> &str {
 
 pub struct Decoder<'a, R> {
     pub input: R,
-    /// Is charged for each value, since some take no bytes.
+    /// Charged a byte for each value too, since some values take no input bytes.
     pub allowance: &'a Allowance,
     pub wanted_fields: &'a [&'a str],
 }

@@ -15,7 +15,7 @@ use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use super::avro::{Decoder, Schema};
 use crate::job::allowance::Allowance;
 
-/// Hadoop's schema has 8 KiB.
+/// The limit on the schema's line. Hadoop's schema is 8 KiB.
 const SCHEMA_BYTES_MAX: u64 = 64 << 10;
 const FIELDS: &[&str] =
     &["type", "event", "jobid", "totalMaps", "totalReduces", "attemptId", "successfulAttemptId"];

@@ -1,4 +1,4 @@
-//! Digests the records that a reducer is given, and checks their order apart from the merge.
+//! Digests the records that a reducer is given, and checks their order independently of the merge.
 
 use std::cmp::Ordering::{Equal, Less};
 

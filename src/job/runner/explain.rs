@@ -49,7 +49,7 @@ pub fn reducer_error(plan: &Plan, error: ReducerError) -> Failure {
     }
 }
 
-/// A directory that is taken or forbidden is a wrong call. A full disk is a failed run.
+/// A directory that is taken or forbidden is a usage error. A full disk is a failed run.
 pub fn output_dir_error(error: OutputError) -> Failure {
     let is_wrong_call = match &error {
         OutputError::Exists(_) => true,

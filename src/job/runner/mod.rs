@@ -1,4 +1,5 @@
-//! Reduces a job's partitions: settings become a [`Plan`], which runs on a node and gives a [`Report`].
+//! Reduces a job's partitions: settings become a [`Plan`], which runs on a node and gives a
+//! [`Report`].
 
 mod audit;
 mod explain;

@@ -22,26 +22,27 @@ pub struct PartitionReport {
     pub bytes: u64,
     #[serde(flatten)]
     pub digests: Option<Digests>,
-    /// With digests: the records whose place or group the sort order alone does not explain.
+    /// Counted only with digests: records whose position or group disagrees with the sort order.
     #[serde(skip)]
     pub misplaced: u64,
-    /// The map outputs as they were stored.
+    /// The stored size of the map outputs.
     pub shuffle_bytes: u64,
-    /// Until the final merge began, and from then on.
+    /// The seconds before the final merge began; `reduce_s` is the seconds after.
     pub shuffle_s: f64,
     pub reduce_s: f64,
     pub fetch_failures: u64,
     /// Which maps were read in one pass, and why the others were staged.
     pub routes: Routes,
-    /// What ended a first try in one pass, if the partition was then done again with every map staged.
+    /// The error that ended a first try in one pass, if the partition was redone with every map
+    /// staged.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub redone_after: Option<String>,
     /// Keys on which `KeyFieldBasedComparator` contradicted the order of a map output.
     pub order_violations: u64,
-    /// A Streaming reducer's, by group and name.
+    /// A Streaming reducer's counters, by group and name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub counters: BTreeMap<String, BTreeMap<String, i64>>,
-    /// A Streaming reducer's last.
+    /// A Streaming reducer's last status.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<String>,
 }
@@ -51,7 +52,8 @@ impl PartitionReport {
     pub const COUNTER_BYTES_MAX: usize =
         COUNTERS_MAX * (4 * (GROUP_CHARS_MAX + NAME_CHARS_MAX) + 512);
 
-    /// Adds to a Streaming counter. Returns false if it is one too many.
+    /// Adds to a Streaming counter. Returns false if the counter is new and the limit has been
+    /// reached.
     pub fn count(&mut self, group: &str, name: &str, amount: i64) -> bool {
         let (group, name) = (shorten(group, GROUP_CHARS_MAX), shorten(name, NAME_CHARS_MAX));
         if let Some(total) = self.counters.get_mut(group).and_then(|group| group.get_mut(name)) {
@@ -84,7 +86,7 @@ pub struct Sums {
     pub reduce_s: f64,
     pub fetch_failures: u64,
     pub order_violations: u64,
-    /// The maps of every partition that went each way, in the order of [`Routes::counts`].
+    /// How many maps took each route, over all partitions, in the order of [`Routes::counts`].
     pub routes: [u64; 6],
     pub resumed: u64,
     pub redone: u64,

@@ -142,7 +142,7 @@ pub struct Servers {
     pub secret: Vec<u8>,
     pub hmac: HmacAlgorithm,
     pub tls: Option<Arc<rustls::ClientConfig>>,
-    /// Whether to make sure that they have no partition beyond the job's last.
+    /// Whether to check that the servers have no partition beyond the job's last.
     pub checks_surplus: bool,
 }
 
@@ -151,14 +151,14 @@ pub struct OutputFiles {
     pub stem: String,
 }
 
-/// A reduce that is known to make sense.
+/// A reduce whose flags and settings have been validated.
 pub struct Plan {
     pub job: JobDir,
     pub records: RecordFormat,
     /// Keys that are equal in this order form a group, where that is not the sort order.
     pub grouping: Option<Order>,
     pub partitions: Partitions,
-    /// How many the job has, even if only one is reduced.
+    /// The job's number of partitions, even if only one is reduced.
     pub job_partitions: u32,
     /// `None` reads the files.
     pub servers: Option<Servers>,
@@ -275,7 +275,8 @@ impl Plan {
         copies * self.settings_bytes + listed.map_or(0, PartitionLog::memory_bytes)
     }
 
-    /// Whether nobody sees a partition's work before it is done, so that it can be dropped and done again.
+    /// Whether a partition's output stays invisible until it is done, so that the partition can be
+    /// redone.
     pub fn can_redo(&self) -> bool {
         !self.prints() && !matches!(self.reducer, Reducer::Pipe(_))
     }
@@ -402,7 +403,7 @@ fn output_format(
     })
 }
 
-/// The job's own readers will have its codec buffer, and fail on a chunk that is larger.
+/// Applies the job's codec buffer size: the job's own readers fail on a chunk that is larger.
 fn sink_options(properties: &Properties, codec: Codec) -> Result<SinkOptions> {
     let buffer_bytes = properties.codec_buffer_bytes(codec)?;
     codec.check_buffer(buffer_bytes).map_err(|error| usage!("{error}"))?;

@@ -16,12 +16,12 @@ pub struct Report {
     /// Empty for `sort` and `merge`, whose maps are their files.
     pub job_id: String,
     pub maps: usize,
-    /// From the first fetch to the commit.
+    /// The time from the first fetch to the commit.
     pub wall_s: f64,
-    /// Of the whole process in that time, without a Streaming reducer's.
+    /// The process's CPU time during `wall_s`, not counting Streaming reducers.
     pub cpu_s: f64,
     pub peak_rss_bytes: u64,
-    /// The keys and values that the reducer was given, for each second of `wall_s`.
+    /// The bytes of keys and values given to the reducer, per second of `wall_s`.
     pub bytes_per_s: f64,
     pub records_per_s: f64,
     pub scratch_bytes_written: u64,

@@ -1,8 +1,8 @@
-//! Runs a plan again, as a smaller machine would, if its partitions and threads crowd each other out.
+//! Reruns a plan with fewer partitions or threads at once, if it fails for lack of a resource.
 //!
-//! Invariant: more cores never refuse what one core accepts. What a map output's decoder takes, or a
-//! partition's scratch, shows only during the run. A failed run has committed nothing, and what it
-//! has printed is not printed again.
+//! Invariant: a job that succeeds on one core also succeeds on more. The memory for a map output's
+//! decoder and the scratch for a partition are known only during the run. A failed run has
+//! committed nothing, and what it has printed is not printed again.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -18,7 +18,8 @@ use crate::Node;
 const DIFFERS: &str = "the second try gives other output than the first has printed; \
                        run it with --concurrent-reduces 1 --threads 1";
 
-/// Starts a node for `plan` and calls `run` with it, again with less at once after a shortage.
+/// Starts a node for `plan` and calls `run` with it. After a shortage, retries with less
+/// concurrency.
 pub fn with_reruns(
     plan: &Plan,
     tuning: &Tuning,
@@ -51,7 +52,7 @@ struct Resumable<W>(Arc<Mutex<State<W>>>);
 struct State<W> {
     out: W,
     written: Prefix,
-    /// What has been given again since a rewind, until that is all that was written.
+    /// The bytes received since the last rewind. `None` once they have caught up with `written`.
     repeated: Option<Prefix>,
 }
 
@@ -99,7 +100,7 @@ impl<W: Write> Write for Resumable<W> {
         let len = (written.bytes - prefix.bytes).min(bytes.len() as u64) as usize;
         prefix.extend(&bytes[..len]);
         if prefix.bytes == written.bytes {
-            // A Streaming reducer need not print the same twice.
+            // A Streaming reducer's output may differ from one try to the next.
             if prefix.checksum.clone().finalize() != written.checksum.clone().finalize() {
                 return Err(io::Error::other(DIFFERS));
             }

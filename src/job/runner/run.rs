@@ -1,7 +1,7 @@
 //! Runs a [`Plan`] on a node and gives its [`Report`].
 //!
 //! Invariant: output is committed only after every partition has been read to its end. The first
-//! error, or a signal, cancels all the others.
+//! error, or a signal, cancels all running partitions.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -32,8 +32,8 @@ use crate::{Error, Groups, Inputs, Job, Node, OnePass, Record, Shuffle};
 
 /// Runs as many partitions at once as `node` admits. Without output files, records go to `stdout`.
 ///
-/// The node's counters in the report are those since
-/// it started, so a run that is to be measured wants a node of its own.
+/// The node's counters in the report cover its whole life, so give a run that is to be measured a
+/// node of its own.
 pub fn run_plan(
     plan: &Plan,
     tuning: &Tuning,
@@ -99,7 +99,8 @@ struct Run<'a> {
     files: Option<OutputDir>,
     stdout: Arc<Turns<Box<dyn Write + Send>>>,
     watch: Arc<Watch>,
-    /// Once one partition has found the network so, the later ones are staged from their start.
+    /// Set once a partition finds the network congested. Later partitions are then staged from the
+    /// start.
     is_congested: AtomicBool,
 }
 
@@ -116,7 +117,7 @@ impl Run<'_> {
     /// Reduces one partition after another, until there are none or the run has stopped.
     fn work(&self, waiting: &Mutex<Range<u32>>) {
         while let Some((partition, reduce)) = self.start_next(waiting) {
-            // Other partitions may be waiting for this one's turn on stdout.
+            // Catch a panic, since other partitions may be waiting for this one's turn on stdout.
             let reduce = AssertUnwindSafe(|| self.partition(partition, reduce));
             let report =
                 catch_unwind(reduce).unwrap_or_else(|_| Err(anyhow!("the reducer panicked")));
@@ -129,8 +130,9 @@ impl Run<'_> {
         }
     }
 
-    /// Reduces start under the lock, in the order of their turns on stdout. The node lets a reduce
-    /// wait for an older one, so the older must not be waiting for it.
+    /// Starts the next partition's reduce under the lock, so that reduces start in the order of
+    /// their turns on stdout. The node lets a reduce wait for an older one, so an older reduce must
+    /// never wait for a newer one's turn.
     fn start_next(&self, waiting: &Mutex<Range<u32>>) -> Option<(u32, Started)> {
         let mut waiting = waiting.lock();
         let partition = waiting.next().filter(|_| !self.watch.has_stopped())?;
@@ -144,7 +146,8 @@ impl Run<'_> {
             .reduce(&self.job(partition).one_pass(one_pass), self.plan.job.maps.list.len() as u32)
     }
 
-    /// If a try in one pass fails on the network or on what may be damage in transit, a staged one follows.
+    /// Reduces one partition. If a try in one pass fails on the network, or on what may be damage
+    /// in transit, tries again with every map staged.
     fn partition(&self, partition: u32, reduce: Started) -> Result<PartitionReport> {
         let mut report = PartitionReport { partition, ..PartitionReport::default() };
         let (started, mut outcome) = (Instant::now(), Ok(()));
@@ -186,8 +189,9 @@ impl Run<'_> {
         self.announce(inputs, partition)?;
         let ready = groups.wait_ready(Duration::MAX).map_err(ReducerError::from);
         report.shuffle_s = started.elapsed().as_secs_f64();
-        // By now the engine has reached every server. The check needs a connection to each, so it
-        // waits for the end if a merge in one pass may be holding all that a server has.
+        // By now the engine has reached every server. The surplus check needs a connection to each,
+        // so it is put off until the end if a merge in one pass may hold all of a server's
+        // connections.
         let is_first = partition == self.plan.partitions.numbers().start;
         let holds_connections = control.progress().routes.one_pass > 0;
         if is_first && ready.is_ok() && !holds_connections {
@@ -249,7 +253,7 @@ impl Run<'_> {
         for (position, map) in self.plan.job.maps.list.iter().enumerate() {
             match inputs.add(map.number, self.sources.of(position, partition)?) {
                 Ok(()) => {}
-                // The groups have the reason.
+                // The reduce has stopped, and reading `Groups` will report why.
                 Err(Error::Stopped(_)) => break,
                 Err(error) => return Err(explain::reducer_error(self.plan, error.into())),
             }
@@ -328,8 +332,8 @@ impl Run<'_> {
     }
 }
 
-/// Whether an error of a try in one pass may be gone if the map outputs are staged. Damaged bytes can
-/// look like any fault of the data before their checksum is reached.
+/// Whether an error from a try in one pass may go away if the map outputs are staged. Until the
+/// checksum is reached, damaged bytes can look like any other fault in the data.
 fn may_pass(error: &ReducerError) -> bool {
     matches!(
         error,

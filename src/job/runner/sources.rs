@@ -10,7 +10,8 @@ use super::plan::{Plan, Servers};
 use crate::Source;
 use crate::format::index::{IndexFile, Stamp};
 
-/// An index of so many partitions fits in a page. The engine's loaders read those side by side.
+/// An index of up to this many partitions fits in 4 KiB. The engine's loaders read such indexes
+/// themselves, in parallel.
 const SMALL_INDEX_PARTITIONS_MAX: u32 = 170;
 
 pub struct Sources<'a> {

@@ -1,7 +1,7 @@
 //! Finds out whether the servers have more partitions than the settings say.
 //!
-//! The shuffle protocol never gives the number of partitions, and one that is too low would drop
-//! the rest of the job in silence. So each server is asked for the partition after the last.
+//! The shuffle protocol never gives the number of partitions, and a setting that is too low would
+//! silently drop the rest of the job. So each server is asked for the partition after the last.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -19,7 +19,7 @@ use crate::format::shuffle::{self, MapHeader, Reply};
 
 const CONNECTIONS_MAX: usize = 16;
 const PAUSE: Duration = Duration::from_millis(50);
-/// A server that hangs up this often, without a word, is taken to refuse the partition.
+/// A server that hangs up this many times without replying is taken to refuse the partition.
 const HANG_UPS_MAX: u32 = 3;
 
 enum Answer {
@@ -72,7 +72,8 @@ async fn ask_until_answered(shuffle: Shuffle, host: String, attempt: String) -> 
             ),
             Ok(Answer::HungUp) if hang_ups + 1 < HANG_UPS_MAX => hang_ups += 1,
             Ok(Answer::Refused | Answer::HungUp) => break,
-            // The node's own idle connections may be what fills the server.
+            // The node's own idle connections may be filling the server, so retry until they have
+            // expired.
             Err(_) if started.elapsed() < 2 * KEPT_FOR => {}
             Err(error) if started.elapsed() >= shuffle.retry_for => {
                 bail!(
@@ -98,7 +99,7 @@ async fn ask(shuffle: &Shuffle, host: &str, attempt: &str) -> io::Result<Answer>
     stream.write_all(&request.bytes).await?;
     stream.flush().await?;
 
-    // Both parsers refuse what is too long, which bounds this.
+    // Both parsers refuse overlong input, which bounds this buffer.
     let mut bytes = Vec::with_capacity(shuffle::HEAD_BYTES_MAX);
     while let Ok(1..) = stream.read_buf(&mut bytes).await {
         match shuffle::parse_reply(&bytes, &request.reply_hash).map_err(io::Error::other)? {

@@ -18,11 +18,12 @@ use crate::{Node, NodeBuilder, OnePass};
 
 /// Partitions run side by side only while each has this much of the budget.
 const REDUCE_BYTES_MIN: u64 = 32 * MIB;
-/// The process may exceed its budget by 32 MiB. This much of that is for output buffers and settings.
+/// The process may exceed its budget by 32 MiB. This much of that is for output buffers and
+/// settings.
 pub(crate) const OUTPUT_BYTES_FREE: u64 = 12 * MIB;
-/// The stack of a partition's thread, and its part of the allocator.
+/// The memory for a partition's thread: its stack and its share of the allocator's overhead.
 const REDUCER_THREAD_BYTES: u64 = 256 << 10;
-/// What one more reduce keeps about each map. The first one's has an allowance of its own.
+/// The memory that each reduce after the first keeps per map. The first has a separate allowance.
 const MAP_BYTES: u64 = 256;
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -67,7 +68,7 @@ impl Tuning {
         }
     }
 
-    /// What each partition may use to compress its output on other cores.
+    /// The memory that each partition may use to compress its output on other cores.
     pub(super) fn compressing_bytes(
         &self,
         plan: &Plan,
@@ -90,11 +91,11 @@ impl Tuning {
         }
     }
 
-    /// As much at once as the cores allow and `plan`'s settings leave room for.
+    /// The most partitions and threads at once that the cores and `plan`'s memory needs allow.
     pub(super) fn spread(&self, plan: &Plan) -> Spread {
         let demand = self.demand(plan);
         let reduces = match self.concurrent_reduces {
-            // One such decoder can need memory that a later partition holds while it waits to print.
+            // These decoders can need memory that a later partition holds while it waits to print.
             _ if plan.prints() && matches!(plan.records.codec, Codec::Bzip2 | Codec::Zstd) => 1,
             Some(reduces) => reduces.get().min(demand.partitions),
             None => demand.reduces(self.resources.cores()),
@@ -104,11 +105,11 @@ impl Tuning {
         let has_room =
             |&spread: &Spread| self.builder(plan, spread).is_ok_and(|node| node.has_room_for(&job));
         let halved = |&spread: &Spread| self.narrower(spread, spread.reduces.max(2) / 2);
-        // If none has room, starting the node or its first reduce says why.
+        // If no spread fits, starting the node or its first reduce reports why.
         successors(Some(widest), halved).find(has_room).unwrap_or(widest)
     }
 
-    /// The next step towards what one core would do: down to `reduces` at once, or else to one thread.
+    /// The next smaller spread: down to `reduces` partitions at once, or else down to one thread.
     pub(super) fn narrower(&self, spread: Spread, reduces: usize) -> Option<Spread> {
         if spread.reduces > reduces && self.concurrent_reduces.is_none() {
             return Some(Spread { reduces, ..spread });
@@ -134,7 +135,7 @@ impl Tuning {
                 "--memory is too little for --concurrent-reduces {reduces}; allow about 32m for each"
             ));
         }
-        // One reduce is promised to finish in the least budget, whatever its output takes.
+        // A single reduce must finish in the minimum budget, however much its output takes.
         let compressing_bytes = reduces as u64 * self.compressing_bytes(plan, spread);
         let engine_bytes = engine_bytes.saturating_sub(compressing_bytes).max(MEMORY_BYTES_MIN);
         let builder = self.resources.builder(engine_bytes).partitions_at_once(reduces);
@@ -143,7 +144,7 @@ impl Tuning {
     }
 }
 
-/// How much of a run happens at once.
+/// How many partitions run at once, and on how many threads.
 #[derive(Clone, Copy)]
 pub(super) struct Spread {
     pub reduces: usize,
@@ -161,15 +162,15 @@ struct Demand {
     memory_bytes: u64,
     partitions: usize,
     maps: u64,
-    /// For each reduce, outside the engine.
+    /// The memory that each reduce takes outside the engine.
     output_bytes: u64,
-    /// For the whole run, outside the engine.
+    /// The memory that the whole run takes outside the engine.
     shared_bytes: u64,
     key_bytes: u64,
 }
 
 impl Demand {
-    /// As many as there are cores and partitions, while each has room to work.
+    /// How many reduces to run at once: one per core and partition, while each has enough memory.
     fn reduces(&self, cores: usize) -> usize {
         // A merge holds a few keys for each run that it reads.
         let bytes_each = REDUCE_BYTES_MIN.max(self.key_bytes.saturating_mul(32));
@@ -177,15 +178,15 @@ impl Demand {
         (2..=cores.min(self.partitions)).rfind(has_room).unwrap_or(1)
     }
 
-    /// Larger pages than a node would choose, if the maps are so few that a merge still takes them all.
-    /// Reading a socket in twice the steps takes a tenth more CPU time.
+    /// A larger page size than the node's default, if the maps are so few that one merge still
+    /// reads them all. Reading a socket in pages of half the size takes a tenth more CPU time.
     fn page_bytes(&self, reduces: usize) -> Option<u64> {
         const PAGE_BYTES: u64 = MIB / 2;
         let share_pages = self.engine_bytes(reduces) / reduces as u64 / PAGE_BYTES;
         (share_pages >= 7 * self.maps.max(128)).then_some(PAGE_BYTES)
     }
 
-    /// The budget, less what so many reduces take outside the engine.
+    /// The budget, less what `reduces` concurrent reduces take outside the engine.
     fn engine_bytes(&self, reduces: usize) -> u64 {
         let reduces = reduces as u64;
         let outside =

@@ -36,7 +36,7 @@ impl<W: Write> Turns<W> {
         Turn { turns: self, partition, ahead: Vec::new() }
     }
 
-    /// Fails every write from now on, and those that wait.
+    /// Fails all later writes, and the writes that are waiting for their turn.
     pub fn stop(&self) {
         *self.current.lock() = None;
         self.changed.notify_all();

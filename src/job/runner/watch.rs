@@ -1,7 +1,7 @@
 //! What the threads of one run share: its progress, its warnings and its first error.
 //!
-//! Invariant: once the run has stopped, every reduce in it has been cancelled, also one that joins
-//! later. The errors that this causes are dropped, so the one that is kept is the cause.
+//! Invariant: once the run has stopped, every reduce in it is cancelled, even one that joins later.
+//! The errors caused by cancelling are dropped, so the error that is kept is the root cause.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -14,10 +14,10 @@ use crate::job::units::show_bytes;
 use crate::report::Phase;
 use crate::{Control, FetchFailure, Progress};
 
-/// A network that is down need not be reported host by host.
+/// The most hosts to warn about: a network that is down need not be reported host by host.
 const WARNED_HOSTS_MAX: usize = 10;
 
-/// Is told what a run has to say while it runs.
+/// Receives a run's warnings, log lines and progress.
 pub trait Observer: Send + Sync {
     /// A problem that does not end the run.
     fn warn(&self, message: &str);
@@ -79,7 +79,7 @@ impl Watch {
         self.state.lock().error.take().map_or(Ok(()), Err)
     }
 
-    /// Warns of each host's first failure, so that nobody waits out the retries in the dark.
+    /// Warns of each host's first failure, so that the user knows why the run is waiting.
     pub fn fetch_failed(&self, FetchFailure { host, attempt, problem, .. }: &FetchFailure) {
         let is_news = {
             let warned = &mut self.state.lock().warned_hosts;

@@ -92,7 +92,7 @@ impl Decimal {
         }
     }
 
-    /// Changes nothing if the result does not fit.
+    /// Returns `None`, and changes nothing, if the result does not fit in `units`.
     #[inline]
     fn add_to_units(&mut self, term: &Term<'_>) -> Option<()> {
         let shifted = |units: i128, places: i64| match places {

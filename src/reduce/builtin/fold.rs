@@ -1,7 +1,8 @@
 //! The reducers that make one value of each group, `count` and `sum`, on many cores.
 //!
-//! A group can cross any number of chunks. So a worker formats only the groups that start and end in
-//! its chunk. Of those at its two ends it gives partial totals, which the [`Joiner`] adds up in order.
+//! A group can span any number of chunks, so a worker formats only the groups that start and end in
+//! its chunk. For the groups at the chunk's two ends it returns partial totals, which the
+//! [`Joiner`] adds up in order.
 
 use std::io::Write;
 
@@ -11,17 +12,17 @@ use crate::merge::{Chunks, Part, REPEATS_MAX, Records, Worker};
 use crate::reduce::groups::Item;
 use crate::reduce::output::{Formatter, OutputError, Sink};
 
-/// No serialized total is longer.
+/// The longest serialized total.
 const TOTAL_BYTES_MAX: usize = 128;
 
-/// Puts a key and its total into the bytes of a sink.
+/// Formats a key and its total for a sink.
 pub(crate) trait Print: Clone + Send + 'static {
-    /// The most that [`append`](Self::append) makes of `key` and a value of `value_bytes`.
+    /// The most bytes that [`append`](Self::append) writes for `key` and a value of `value_bytes`.
     fn bytes_max(&self, key: &[u8], value_bytes: usize) -> usize;
 
     fn append(&self, key: &[u8], value: &[u8], out: &mut Vec<u8>) -> Result<(), OutputError>;
 
-    /// As `append`, for a key of any length.
+    /// As `append`, but writes straight to `sink`, so the key may be of any length.
     fn write<W: Write>(
         &self,
         key: &[u8],
@@ -52,14 +53,14 @@ impl Print for Formatter {
     }
 }
 
-/// Makes one value of a group's many.
+/// Accumulates a group's values into one value.
 pub(super) trait Total: Clone + Send + 'static {
     fn add(&mut self, key: &[u8], value: &[u8]) -> Result<(), SumError>;
 
     /// Appends the serialized result, and starts over.
     fn take(&mut self, out: &mut Vec<u8>);
 
-    /// Adds what [`take`](Self::take) gave for other values of the group.
+    /// Adds a partial total that [`take`](Self::take) produced for other values of the group.
     fn add_partial(&mut self, key: &[u8], partial: &[u8]) -> Result<(), SumError> {
         self.add(key, partial)
     }
@@ -98,11 +99,11 @@ impl Total for Count {
     }
 }
 
-/// What a worker makes of some consecutive records.
+/// A worker's result for some consecutive records.
 pub(super) struct Folded {
-    /// The total of the first records, if their group has started before.
+    /// The total of the leading records, if they continue a group from an earlier chunk.
     head: Option<Vec<u8>>,
-    /// The last key of those, if that is the one to write.
+    /// The last key of those leading records, if `writes_last_key` is set.
     head_key: Option<Vec<u8>>,
     /// The groups that start and end here, formatted.
     lines: Buffer<u8>,
@@ -115,7 +116,7 @@ pub(super) struct Fold<T, P> {
     writes_last_key: bool,
     print: P,
     chunks: Chunks<u8>,
-    /// The total in it is that of its last group. That is the head's until it has a tail.
+    /// The chunk being built. `total` accumulates its last group: the tail if any, else the head.
     open: Option<Folded>,
 }
 
@@ -148,7 +149,7 @@ impl<T: Total, P: Print> Worker for Fold<T, P> {
             tail: None,
         });
         let line_bytes_max = |key: &[u8]| print.bytes_max(key, TOTAL_BYTES_MAX);
-        // The key of the open group, which is copied only if that outlasts these records.
+        // The open group's key is borrowed, and is copied only at the end of this call.
         let (saved_key, mut result) =
             tail.take().map_or_else(Default::default, |(key, result)| (Some(key), result));
         let (mut key, mut taken) = (saved_key.as_deref(), 0);
@@ -192,7 +193,7 @@ impl<T: Total, P: Print> Worker for Fold<T, P> {
     }
 }
 
-/// Puts the groups that cross chunks together, and writes everything in order.
+/// Adds up the groups that span chunks, and writes all groups in order.
 pub(super) struct Joiner<'a, T, P, W: Write> {
     total: T,
     print: P,

@@ -1,8 +1,8 @@
 //! The reducers that need no code: identity, null, sum, count, and a Hadoop Streaming [`Pipe`].
 //!
-//! Each drains a [`Groups`] and leaves its [`Sink`] for the caller to finish. All but the pipe reduce
-//! and format each slab on the core that merges it. Given an `observe`, they show it every record
-//! in order instead, and work on the caller's thread.
+//! Each drains a [`Groups`] and leaves its [`Sink`] for the caller to finish. All but the pipe
+//! reduce and format each slab on the core that merges it. If given an `observe` callback, they
+//! instead run on the caller's thread and pass it every record in order.
 
 mod decimal;
 mod fold;
@@ -42,7 +42,7 @@ pub enum ReducerError {
     Pipe(#[from] PipeError),
 }
 
-/// What is shown each record before the reducer has it.
+/// A callback that sees each record before the reducer does.
 pub type Observer<'a> = &'a mut dyn FnMut(Record<'_>);
 
 /// Writes every record as it is.
@@ -79,7 +79,8 @@ pub fn count<W: Write>(
     fold(groups, sink.formatter(), sink, observe, Count::default(), false)
 }
 
-/// Writes each group's first key, or its [last](Sum::last_key), with the sum of its values, which keeps their type.
+/// Writes each group's first key, or its [last](Sum::last_key), with the sum of its values, which
+/// keeps their type.
 pub fn sum<W: Write>(
     groups: Groups,
     sum: Sum,

@@ -146,7 +146,8 @@ impl<const BYTES: usize> Total for FixedSum<BYTES> {
         Ok(())
     }
 
-    /// Repeats have values of one length, and their sum can stay in a register.
+    /// Adds into a local copy, so that the sum stays in a register across the entry's repeated
+    /// records.
     #[inline(always)]
     fn add_entry(&mut self, records: Records<'_>, index: usize) -> Result<(), SumError> {
         let mut total = self.clone();
@@ -165,7 +166,7 @@ impl<const BYTES: usize> Total for FixedSum<BYTES> {
     }
 }
 
-/// `VInt` and `VLong`.
+/// Sums `VInt` and `VLong` values.
 #[derive(Clone)]
 pub(super) struct VariableSum(pub Sum, pub i64);
 
@@ -184,7 +185,7 @@ impl Total for VariableSum {
     }
 }
 
-/// `Text`.
+/// Sums `Text` values that hold decimal numbers.
 #[derive(Clone)]
 pub(super) struct DecimalSum(pub Sum, pub Decimal);
 

@@ -6,11 +6,11 @@
 //!                             moving        during the commit, the paths that it moves, in order
 //! ```
 //!
-//! A run holds an `flock` on its attempt for as long as it lives. So one that can be locked is dead,
-//! however its owner died. Callers hold the lock on the output directory.
+//! A run holds an `flock` on its attempt directory while it lives. So an attempt that can be locked
+//! is dead, however its owner died. Callers hold the lock on the output directory.
 //!
-//! Invariant: a commit is whole once its last file has moved. Until then, `moving` names all that
-//! must be taken back, by this run after an error or by the next after a kill.
+//! Invariant: a commit is complete once its last file has moved. Until then, `moving` lists every
+//! move that must be undone, by this run after an error or by the next run after a kill.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -32,10 +32,10 @@ const FILES: &str = "files";
 const SIDE: &str = "side";
 const MOVING: &str = "moving";
 
-/// Dropping it removes it.
+/// One run's locked directory under `_temporary`, which is removed on drop.
 #[derive(Debug)]
 pub struct Attempt {
-    // The lock goes first, since removing the directory may need its descriptor.
+    // Dropped first, since removing the directory may need the file descriptor that this frees.
     _alive: Flock<File>,
     dir: TempDir,
 }
@@ -53,7 +53,8 @@ impl Attempt {
         start().map_err(failed("prepare", &temporary))
     }
 
-    /// Where to write what will be `name` in the output directory. Its writer syncs it.
+    /// Where to write the file that will be `name` in the output directory. The caller must sync
+    /// it.
     pub fn file(&self, name: &str) -> PathBuf {
         self.dir.path().join(FILES).join(name)
     }
@@ -64,8 +65,8 @@ impl Attempt {
         Ok(path)
     }
 
-    /// Moves every file into `output`, durably, and then `_SUCCESS` if the job `is_whole`.
-    /// After an error, none of them is there.
+    /// Moves every file into `output`, durably, and then `_SUCCESS` if the job `is_whole`. After an
+    /// error, none of the files is in `output`.
     pub fn commit(&self, output: &Path, is_whole: bool) -> Result<(), OutputError> {
         let (attempt, files) = (self.dir.path(), &self.dir.path().join(FILES));
         for side in list(&attempt.join(SIDE))? {
@@ -80,7 +81,7 @@ impl Attempt {
                 rename_new(&side.join(&path), &files.join(&path))?;
             }
         }
-        // `_SUCCESS` is ours to write, and nothing may be moved into an attempt.
+        // Only we write `_SUCCESS`, and nothing may be moved into `_temporary`.
         if let Some(name) = [SUCCESS, TEMPORARY].iter().find(|name| exists(&files.join(name))) {
             let error = io::Error::other("a reducer's own file cannot have that name");
             return Err(failed("commit", &output.join(name))(error));
@@ -92,7 +93,7 @@ impl Attempt {
             moves.push(SUCCESS.into());
         }
         let names = Vec::from_iter(moves.iter().map(|path| path.as_os_str().as_bytes()));
-        // It gets its name only when it is whole.
+        // Write the list under another name first, so that `moving` is never partial.
         let (draft, moving) = (attempt.join("draft"), attempt.join(MOVING));
         fs::write(&draft, names.join(&0))
             .and_then(|()| fs::rename(&draft, &moving))
@@ -107,7 +108,7 @@ impl Attempt {
     }
 }
 
-/// Removes the attempts of dead runs, and takes back any commit that one of them left half done.
+/// Removes the attempts of dead runs, and rolls back any commit that they left half done.
 pub fn clear_dead(output: &Path) -> Result<(), OutputError> {
     let is_ours = |name: &OsStr| name.as_bytes().starts_with(PREFIX.as_bytes());
     for attempt in list(&output.join(TEMPORARY))? {
@@ -121,7 +122,7 @@ pub fn clear_dead(output: &Path) -> Result<(), OutputError> {
             let names = names.split(|&byte| byte == 0).map(OsStr::from_bytes);
             let moves = Vec::from_iter(names.map(PathBuf::from).filter(|path| is_inside(path)));
             let is_half_done = moves.last().is_some_and(|last| exists(&files.join(last)));
-            // With a marker, someone else has completed the output since.
+            // If `_SUCCESS` exists, another run has completed the output since.
             if is_half_done && !exists(&output.join(SUCCESS)) {
                 take_back(&files, output, &moves);
             }
@@ -160,7 +161,7 @@ fn plan_moves(from: &Path, to: &Path, within: &Path) -> Result<Vec<PathBuf>, Out
 }
 
 fn move_all(files: &Path, output: &Path, moves: &[PathBuf]) -> Result<(), OutputError> {
-    // The files are durable before the marker that vouches for them exists.
+    // Make the files durable before `_SUCCESS` appears.
     let (moves, marker) = moves.split_at(moves.len() - usize::from(exists(&files.join(SUCCESS))));
     for group in [moves, marker] {
         for path in group {
@@ -173,7 +174,7 @@ fn move_all(files: &Path, output: &Path, moves: &[PathBuf]) -> Result<(), Output
     Ok(())
 }
 
-/// Returns what has moved to the attempt, so that doing this twice is harmless.
+/// Moves the files that have reached `output` back into the attempt. Doing this twice is harmless.
 fn take_back(files: &Path, output: &Path, moves: &[PathBuf]) {
     for path in moves.iter().rev().filter(|path| !exists(&files.join(path))) {
         if fs::rename(output.join(path), files.join(path)).is_err() {
@@ -189,8 +190,8 @@ fn rename_new(from: &Path, to: &Path) -> Result<(), OutputError> {
     match source.persist_noclobber(to) {
         Ok(()) => Ok(()),
         Err(_) if exists(to) => Err(OutputError::Exists(to.to_owned())),
-        // exFAT and buckets under FUSE have neither `RENAME_NOREPLACE` nor links. There only the
-        // directory's lock keeps the name free since we looked.
+        // exFAT and FUSE-mounted buckets have neither `RENAME_NOREPLACE` nor hard links. There,
+        // only the output directory's lock keeps `to` from being created after the check above.
         Err(_) => fs::rename(from, to).map_err(failed("commit", to)),
     }
 }
@@ -211,7 +212,7 @@ fn sync(path: &Path) -> Result<(), OutputError> {
     }
 }
 
-/// A directory's entries, sorted. One that does not exist has none.
+/// A directory's entries, sorted. Empty if the directory does not exist.
 fn list(dir: &Path) -> Result<Vec<PathBuf>, OutputError> {
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),

@@ -1,7 +1,7 @@
 //! Makes output visible only when it is whole, and never in place of other output.
 //!
-//! Each run writes in an [`Attempt`] of its own under `_temporary`. A brief `flock` on the output
-//! directory orders the runs that share it as they come, commit and go.
+//! Each run writes in an [`Attempt`] of its own under `_temporary`. Runs that share the output
+//! directory take a brief `flock` on it to start, to commit and to clean up.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -21,14 +21,14 @@ use crate::io::Appender;
 /// The partitions that one run writes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Partitions {
-    /// This many: the whole job, so `_SUCCESS` follows them.
+    /// All of the job's partitions, of which there are this many. The commit writes `_SUCCESS`.
     All(u32),
     /// Only this one. Runs of other partitions may share the directory, also at the same time.
     One(u32),
 }
 
 impl Partitions {
-    /// Their numbers.
+    /// The partitions' numbers.
     pub fn numbers(self) -> Range<u32> {
         match self {
             Self::All(count) => 0..count,
@@ -54,7 +54,7 @@ pub struct OutputDir {
 struct Claim {
     dir: PathBuf,
     is_dir_ours: bool,
-    /// `None` once it has been removed. A commit holds the lock throughout.
+    /// `None` once the attempt has been removed. A commit holds this mutex throughout.
     attempt: Mutex<Option<Attempt>>,
 }
 
@@ -71,7 +71,8 @@ impl Claim {
         let mut attempt = self.attempt.lock();
         let _turn = lock(&self.dir, FlockArg::LockExclusive);
         drop(attempt.take());
-        // Both fail, as they should, while there is output or another run.
+        // Both removals fail, as they should, if the directories hold output or another run's
+        // attempt.
         _ = fs::remove_dir(self.dir.join(attempt::TEMPORARY));
         if self.is_dir_ours {
             _ = fs::remove_dir(&self.dir);
@@ -130,8 +131,8 @@ impl OutputDir {
         self.claim.with_attempt(|attempt| attempt.side_dir(partition))
     }
 
-    /// A function that cleans up as a drop does, for a process that has to exit without unwinding.
-    /// It lets a commit that has begun end first.
+    /// Returns a function that cleans up as a drop does, for a process that has to exit without
+    /// unwinding. The function waits for any commit in progress.
     pub fn abandoner(&self) -> impl FnOnce() + Send + 'static + use<> {
         let claim = Arc::clone(&self.claim);
         move || claim.release()
@@ -173,7 +174,8 @@ impl OutputDir {
         format!("{}-{partition:05}{}", self.stem, self.suffix)
     }
 
-    /// Readers take every part in a directory, so one under another suffix is in the way too.
+    /// Fails if earlier output is in the way. A part with another suffix counts too, because
+    /// readers take every part in a directory.
     fn refuse_existing(&self) -> Result<(), OutputError> {
         let dir = self.path();
         for entry in fs::read_dir(dir).map_err(failed("list", dir))? {
@@ -206,8 +208,8 @@ impl Drop for OutputDir {
     }
 }
 
-/// One partition's file, still under `_temporary`. Bytes are written behind the caller's back,
-/// and only [`finish`](Self::finish) waits for them; `flush` does nothing.
+/// One partition's file, still under `_temporary`. Writes complete in the background, and only
+/// [`finish`](Self::finish) waits for them; `flush` does nothing.
 pub struct PartFile<'a> {
     dir: &'a OutputDir,
     partition: u32,
@@ -247,7 +249,7 @@ impl Write for PartFile<'_> {
     }
 }
 
-/// Tries again if a run that failed removes the directory while we wait for it.
+/// Creates and locks `dir`. Retries if a failed run removes it while we wait for the lock.
 fn create_and_lock(dir: &Path) -> io::Result<Flock<File>> {
     const TRIES: usize = 100;
     for _ in 0..TRIES {

@@ -67,7 +67,7 @@ impl<W: Write> Write for CompressedWriter<W> {
         let Some((pieces, joiner)) = &mut self.stream else {
             return self.out.write(bytes);
         };
-        // A full piece waits for more bytes, since the last one ends the stream.
+        // Submit a full piece only when more bytes come, since the last piece must end the stream.
         if pieces.open.plain.len() == self.piece_bytes && !bytes.is_empty() {
             pieces.submit(|piece| piece.deliver(joiner, &mut self.out))?;
         }
@@ -76,7 +76,7 @@ impl<W: Write> Write for CompressedWriter<W> {
         Ok(taken)
     }
 
-    /// The open piece stays open.
+    /// Does not compress the open piece.
     fn flush(&mut self) -> io::Result<()> {
         self.out.flush()
     }

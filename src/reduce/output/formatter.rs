@@ -4,7 +4,7 @@ use super::OutputError;
 use super::text::LineFormat;
 use crate::format::sequence;
 
-/// Formats records apart from any file, so that many threads can.
+/// Formats records independently of any file, so that many threads can format at once.
 ///
 /// It comes from [`Format::formatter`](super::Format::formatter), and its bytes are for
 /// [`Sink::write_formatted`](super::Sink::write_formatted) of a sink with the same format.

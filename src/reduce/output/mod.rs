@@ -53,7 +53,7 @@ pub enum OutputError {
     File {
         /// What was tried.
         action: &'static str,
-        /// On what.
+        /// The path that it was tried on.
         path: PathBuf,
         /// The system's answer.
         error: io::Error,
@@ -67,7 +67,7 @@ pub enum OutputError {
 }
 
 impl From<io::Error> for OutputError {
-    /// Keeps the path where the writer was a [`PartFile`].
+    /// Unwraps the error of a [`PartFile`], so that its path is kept.
     fn from(error: io::Error) -> Self {
         error.downcast().unwrap_or_else(Self::Write)
     }

@@ -5,8 +5,8 @@ use std::{fmt, io};
 use super::pipeline::{Executor, Pipeline, Task};
 use crate::format::Codec;
 
-/// Where a sink compresses, and for what reader. By default: on the calling thread, and for a
-/// Hadoop with default settings.
+/// Which threads a sink compresses on, and the codec buffer size of its readers. The defaults are
+/// the calling thread and Hadoop's default size.
 #[derive(Clone)]
 pub struct SinkOptions {
     pub(super) codec_buffer_bytes: usize,
@@ -30,8 +30,8 @@ impl fmt::Debug for SinkOptions {
 }
 
 impl SinkOptions {
-    /// The `io.compression.codec.snappy.buffersize` of the output's readers, or its LZ4 twin.
-    /// Hadoop cannot read a chunk that is larger.
+    /// Sets the `io.compression.codec.snappy.buffersize` (or the LZ4 equivalent) of the output's
+    /// readers. Hadoop cannot read a compressed chunk that is larger.
     pub fn codec_buffer_bytes(mut self, bytes: usize) -> Self {
         self.codec_buffer_bytes = bytes;
         self
@@ -39,8 +39,9 @@ impl SinkOptions {
 
     /// Compresses on the threads of `executor`. The output's bytes are the same as without it.
     ///
-    /// The sink takes up to `in_flight_bytes` beyond [`Format::memory_bytes`](super::Format::memory_bytes).
-    /// Each [`Format::task_bytes`](super::Format::task_bytes) of that keeps one thread busy.
+    /// The sink takes up to `in_flight_bytes` beyond
+    /// [`Format::memory_bytes`](super::Format::memory_bytes). Each
+    /// [`Format::task_bytes`](super::Format::task_bytes) of that keeps one thread busy.
     pub fn executor(mut self, executor: Executor, in_flight_bytes: usize) -> Self {
         (self.executor, self.in_flight_bytes) = (Some(executor), in_flight_bytes);
         self

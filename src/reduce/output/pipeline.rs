@@ -1,7 +1,8 @@
 //! Runs tasks on an executor's threads, and hands them back in order.
 //!
-//! Invariant: we wait only for a task that is running. One that nobody has started is run by the
-//! thread that needs it, so an executor that is busy, has shut down or drops its jobs cannot stall us.
+//! Invariant: we wait only for a task that is running. A task that has not started is run by the
+//! thread that needs it, so an executor that is busy, has shut down or drops its jobs cannot stall
+//! us.
 
 use std::collections::VecDeque;
 use std::io;
@@ -12,7 +13,7 @@ use parking_lot::Mutex;
 /// Runs a job on some thread, soon. It may also run it at once, or never.
 pub type Executor = Arc<dyn Fn(Box<dyn FnOnce() + Send>) + Send + Sync>;
 
-/// Work with all the memory that it needs. It is used again, so few are ever made.
+/// A unit of work that owns all its buffers. Tasks are reused, so few are ever created.
 pub trait Task: Send + 'static {
     /// Doing this twice gives the same result.
     fn run(&mut self) -> io::Result<()>;
@@ -105,8 +106,8 @@ impl<T: Task> Pipeline<T> {
 }
 
 impl<T> Drop for Pipeline<T> {
-    /// Frees the tasks now, however long the executor keeps its jobs. The newest go first, so that
-    /// none starts while we wait for another.
+    /// Frees the tasks now, however long the executor keeps its jobs. Frees the newest first, so
+    /// that no task starts while we wait for a running one.
     fn drop(&mut self) {
         self.in_flight.drain(..).rev().for_each(|slot| drop(slot.lock().take()));
     }

@@ -1,7 +1,7 @@
 //! Writes a SequenceFile, and compresses its blocks on all cores.
 //!
-//! Invariant: syncs and blocks fall where the records' lengths put them, however the records are
-//! handed over. A record that is larger than a block is never copied.
+//! Invariant: the positions of sync markers and blocks depend only on the records' lengths, not on
+//! how the records are passed in. A record that is larger than a block is never copied.
 
 use std::io::{self, BufWriter, Write};
 
@@ -12,12 +12,13 @@ use crate::format::sequence::{
 };
 use crate::format::{Codec, Compression};
 
-/// Gathers single records. It is less than the distance between syncs, so long runs pass it by.
+/// The write buffer for single records. It is smaller than the distance between sync markers, so
+/// the large writes between two markers bypass it.
 pub const BUFFER_BYTES: usize = 64 << 10;
 
 pub struct SequenceWriter<W: Write> {
     out: BufWriter<W>,
-    /// Taken when it is written.
+    /// `None` once the header has been written.
     header: Option<Vec<u8>>,
     sync: Sync,
     body: Body,
@@ -105,8 +106,8 @@ impl<W: Write> SequenceWriter<W> {
         }
     }
 
-    /// Adds whole framed records. One that may start the file, follow a sync or open a block goes
-    /// through [`append`](Self::append); the others are copied in runs.
+    /// Adds whole framed records. A record that may start the file, follow a sync marker or open a
+    /// block goes through [`append`](Self::append); the others are copied in bulk.
     pub fn append_framed(&mut self, mut records: &[u8]) -> io::Result<()> {
         while let Some([key, value]) = sequence::take_record(&mut records) {
             self.append(key, value)?;

@@ -29,7 +29,7 @@ pub enum Format {
         key_class: String,
         /// The Java class of the values.
         value_class: String,
-        /// Compresses by block.
+        /// The codec that compresses each block.
         codec: Codec,
     },
 }
@@ -55,7 +55,7 @@ impl Format {
         }
     }
 
-    /// What makes records of this format for [`Sink::write_formatted`].
+    /// A formatter whose output suits [`Sink::write_formatted`] for this format.
     pub fn formatter(&self) -> Formatter {
         Formatter(match self {
             Self::Text { key, value, separator, .. } => {
@@ -65,9 +65,9 @@ impl Format {
         })
     }
 
-    /// The most memory that one [`Sink`] touches, codec included, whatever the records' size.
-    /// A file adds [`PartFile::MEMORY_BYTES`](super::PartFile::MEMORY_BYTES), and an
-    /// [executor](SinkOptions::executor) what it was allowed.
+    /// The most memory that one [`Sink`] touches, codec included, whatever the records' size. A
+    /// file adds [`PartFile::MEMORY_BYTES`](super::PartFile::MEMORY_BYTES), and an
+    /// [executor](SinkOptions::executor) adds its `in_flight_bytes`.
     pub fn memory_bytes(&self) -> usize {
         match self {
             Self::Text { .. } => text::MEMORY_BYTES + self.task_bytes(),
@@ -146,7 +146,7 @@ impl<W: Write> Sink<W> {
     /// After an error the output is unusable.
     ///
     /// # Panics
-    /// It may, if `records` is anything else.
+    /// May panic if `records` is anything else.
     pub fn write_formatted(&mut self, records: &[u8]) -> Result<(), OutputError> {
         Ok(match &mut self.0 {
             Writer::Text(text) => text.write_lines(records),

@@ -8,9 +8,9 @@ use std::io::{self, Write};
 use super::OutputError;
 use crate::format::{FormatError, Writable, print_hex};
 
-/// Small enough to stay in cache, and the size of Hadoop Streaming's own buffer.
+/// The size of a batch: small enough to stay in cache, and that of Hadoop Streaming's own buffer.
 pub const BATCH_BYTES: usize = 128 << 10;
-/// A full batch and then one piece, which hex makes three times as long.
+/// Room for a full batch and one more piece, which hex makes three times as long.
 pub const MEMORY_BYTES: usize = BATCH_BYTES + 4 * PIECE_BYTES;
 const PIECE_BYTES: usize = 16 << 10;
 
@@ -57,7 +57,7 @@ impl LineFormat {
 
     /// See [`Formatter::bytes_max`](super::Formatter::bytes_max).
     pub fn bytes_max(&self, records: usize, bytes: usize) -> usize {
-        // The longest is a double such as -1.7976931348623157E308.
+        // The longest printed number is a double such as -1.7976931348623157E308.
         let printed = |kind| if matches!(kind, Writable::Text | Writable::Bytes) { 0 } else { 24 };
         let growth = if [self.key, self.value].contains(&Writable::Bytes) { 3 } else { 1 };
         growth * bytes
@@ -126,7 +126,7 @@ impl<W: Write> TextWriter<W> {
         Ok(self.write_if_full()?)
     }
 
-    /// Adds whole lines. Many are handed straight to the writer.
+    /// Adds whole lines. More than a piece of them bypasses the batch.
     pub fn write_lines(&mut self, lines: &[u8]) -> io::Result<()> {
         if lines.len() <= PIECE_BYTES {
             return self.push(lines);

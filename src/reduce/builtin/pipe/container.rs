@@ -16,14 +16,15 @@ use crate::reduce::output::OutputDir;
 pub struct PipeDirs<'a> {
     /// Commits the reducer's side files. Without it, writing one is an error.
     pub output: Option<&'a OutputDir>,
-    /// Where its working directory is made. The default is the system's temporary directory.
+    /// Where to create the reducer's working directory. The default is the system's temporary
+    /// directory.
     pub scratch: Option<&'a Path>,
-    /// Whether to fail with [`PipeError::SharedDir`] if reducers that run at once write in the caller's
-    /// directories.
+    /// Whether to fail with [`PipeError::SharedDir`] if reducers that run at once write in the
+    /// caller's directories.
     pub forbids_sharing: bool,
 }
 
-/// What the reducers of one job know of each other.
+/// State shared by the reducers of one job: whether they ran at once, and whether one has warned.
 #[derive(Debug, Default)]
 pub struct Peers {
     started: AtomicU64,
@@ -32,7 +33,7 @@ pub struct Peers {
 }
 
 pub struct Container<'a> {
-    // The workspace is removed while it is still guarded.
+    // Declared before `guard`, so that the workspace is removed while it is still guarded.
     workspace: Workspace,
     pub guard: Guard,
     side_dir: PathBuf,
@@ -71,7 +72,7 @@ impl<'a> Container<'a> {
         Ok(prepare().map_err(|error| PipeError::Workspace { dir: scratch.clone(), error })?)
     }
 
-    /// Has `command` run here, and tells it Hadoop's directories.
+    /// Sets `command`'s working directory, and Hadoop's directory variables in its environment.
     pub fn host(&self, command: &mut Command) {
         let working_dir = self.workspace.working_dir();
         command.current_dir(working_dir).env("PWD", working_dir);
@@ -93,7 +94,8 @@ impl<'a> Container<'a> {
         fs::read_dir(&self.side_dir).is_ok_and(|mut entries| entries.next().is_some())
     }
 
-    /// Fails if the reducer's files show that its result is not whole. May return a warning.
+    /// Fails if the reducer's files show that its result may be incomplete or wrong. Otherwise
+    /// copies back the caller's files that it replaced, and may return a warning.
     pub fn check(&self) -> Result<Option<String>, PipeError> {
         if self.output_dir.is_none() && self.has_side_files() {
             return Err(PipeError::SideFiles);

@@ -6,10 +6,10 @@ use super::PipeEvent;
 use super::lines::LineHandler;
 use crate::reduce::builtin::ReducerError;
 
-/// A longer line is cut.
+/// A longer line of stderr is truncated.
 const LINE_BYTES_MAX: usize = 16 << 10;
 const TAIL_LINES: usize = 10;
-/// Lines grow threefold where they are not UTF-8.
+/// The most memory for the kept lines. Replacing invalid UTF-8 can triple a line's length.
 pub const MEMORY_BYTES: usize = (TAIL_LINES + 2) * 3 * LINE_BYTES_MAX;
 
 /// Turns each line of stderr into a [`PipeEvent`], and keeps the last few for an error message.

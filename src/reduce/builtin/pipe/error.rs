@@ -20,7 +20,7 @@ pub enum PipeError {
         /// The system's answer.
         error: io::Error,
     },
-    /// It ended with a failure.
+    /// The reducer exited with a failure status, or was killed by a signal.
     #[error("the reducer {program} failed ({status}){}", tail(stderr))]
     Failed {
         /// The program's path.
@@ -30,7 +30,7 @@ pub enum PipeError {
         /// The last lines that it logged.
         stderr: Vec<String>,
     },
-    /// It left records unread, which fails a Hadoop task too.
+    /// The reducer left records unread, which fails a Hadoop task too.
     #[error("the reducer {program} stopped reading before the end of its input{}", tail(stderr))]
     StoppedReading {
         /// The program's path.
@@ -38,26 +38,28 @@ pub enum PipeError {
         /// The last lines that it logged.
         stderr: Vec<String>,
     },
-    /// A SequenceFile gives a record's length first, so there a line has to fit in memory.
+    /// An output line was too long for a SequenceFile. That format stores a record's length first,
+    /// so the line has to fit in memory.
     #[error(
         "the reducer wrote a line of more than {} bytes, the limit for SequenceFile output; use text output",
         super::Pipe::SEQUENCE_LINE_BYTES_MAX
     )]
     LineTooLong,
-    /// Its working directory could not be made.
+    /// The reducer's working directory could not be created.
     #[error("cannot make the reducer's working directory in {}: {error}", dir.display())]
     Workspace {
-        /// Where it was to be.
+        /// The directory in which it was to be created.
         dir: PathBuf,
         /// The system's answer.
         error: io::Error,
     },
-    /// It wrote side files, and the run has no output directory.
+    /// The reducer wrote side files, and the run has no output directory.
     #[error(
         "the reducer wrote files in $mapreduce_task_output_dir; give the run an output directory"
     )]
     SideFiles,
-    /// A file of the caller's changed under reducers that ran at once, so they may have mixed their data.
+    /// A file of the caller's changed under reducers that ran at once, so they may have mixed their
+    /// data.
     #[error(
         "{} changed while several reducers were using it; if it is a reducer's temporary file, \
          remove it so that each makes its own, or else run one reducer at a time",
@@ -70,7 +72,7 @@ pub enum PipeError {
     /// A side file is a symbolic link to a file that is removed with the reducer's directory.
     #[error("the side file {} is a link into the reducer's working directory, which is removed; copy the file", .0.display())]
     SideLink(PathBuf),
-    /// It exited, and a child of it neither wrote nor closed its output.
+    /// The reducer exited, and one of its children neither wrote to its output nor closed it.
     #[error(
         "the reducer {program} has exited, but a child of it kept its output open and was silent \
          for {timeout:?} (mapreduce.task.timeout); wait for that child, or redirect its output"
@@ -83,7 +85,7 @@ pub enum PipeError {
     },
 }
 
-/// The program was found beforehand, so "not found" is about its interpreter.
+/// Advice for a failed spawn. The program is known to exist, so "not found" means its interpreter.
 fn hint(error: &io::Error) -> &'static str {
     match error.raw_os_error() {
         Some(libc::ENOENT | libc::ENOEXEC) => {

@@ -18,7 +18,7 @@ pub const MEMORY_BYTES: usize = 2 * READ_BYTES;
 
 /// Takes lines in pieces.
 pub trait LineHandler {
-    /// Takes part of a line, and says how many of its last bytes it wants again with the next.
+    /// Takes part of a line. Returns how many trailing bytes to pass again with the next part.
     fn piece(&mut self, bytes: &[u8]) -> Result<usize, ReducerError>;
 
     /// Takes the rest of a line, without its ending.
@@ -77,9 +77,10 @@ pub struct Records<'a, W: Write> {
     writer: Option<&'a mut Writer<W>>,
     separator: Finder<'a>,
     key_fields: usize,
-    /// Separators still to come before the value. Zero inside it.
+    /// Separators still to come before the value. Zero once the value has begun.
     separators_left: usize,
-    /// Text output has the same separator, so a line that has its key's last one is left as it is.
+    /// Whether the output is text with the same separator. If so, a line that has all its key
+    /// fields is copied unchanged.
     is_verbatim: bool,
     /// The open line's key and value, for a SequenceFile.
     gathered: [Vec<u8>; 2],
@@ -98,7 +99,7 @@ impl<'a, W: Write> Records<'a, W> {
         }
     }
 
-    /// Keys are mostly short, and a plain scan is done before a vector search has started.
+    /// Scans the first bytes directly: most keys are short, and a vector search is slow to start.
     #[inline(always)]
     fn has_separator(&self, bytes: &[u8]) -> bool {
         let is_near = |byte| bytes.iter().take(16).any(|&other| other == byte);
@@ -166,7 +167,8 @@ impl<'a, W: Write> Records<'a, W> {
             Some(Writer::Text(text)) => text.end_line(),
             Some(Writer::Sequence(sequence)) => {
                 for field in &mut self.gathered {
-                    // Makes it a Text in place: the length goes on the end, then round to the front.
+                    // Serialize as a `Text` in place: append the length, then rotate it to the
+                    // front.
                     let len = field.len();
                     vint::encode(len as i64, field);
                     field.rotate_left(len);

@@ -1,6 +1,7 @@
-//! Runs a Hadoop Streaming text reducer: records go to a process's stdin, and its stdout is the output.
+//! Runs a Hadoop Streaming text reducer: records go to a process's stdin, and its stdout is the
+//! output.
 //!
-//! The caller's thread feeds stdin. One more reads stdout and stderr and owns the process.
+//! The caller's thread writes stdin. A second thread reads stdout and stderr and owns the process.
 //!
 //! Invariant: neither thread waits on the process for long without looking at the other's state
 //! and for a cancel, so no behaviour of the process can deadlock us or outlast a cancel.
@@ -37,9 +38,9 @@ use crate::reduce::output::text::{self, Dialect, LineFormat, TextWriter};
 use crate::reduce::output::{OutputError, Sink};
 use crate::{Error, Groups, Record};
 
-/// How long the pipes may stay open once the outcome is known, for the last of stderr.
+/// How long to keep reading the pipes once the outcome is known, to get the rest of stderr.
 const GRACE: Duration = Duration::from_secs(1);
-/// How long the child of a reducer that has exited may be silent before we say what we wait for.
+/// How long an exited reducer's child may be silent before we log that we are waiting for it.
 const QUIET_WAIT: Duration = Duration::from_secs(2);
 
 /// A Hadoop Streaming reducer. Its output has `Text` keys and `Text` values.
@@ -48,7 +49,7 @@ pub struct Pipe {
     settings: Settings,
     key: Writable,
     value: Writable,
-    /// Clones are of the same job, and share this.
+    /// Shared by clones, which belong to the same job.
     peers: Arc<Peers>,
 }
 
@@ -81,7 +82,7 @@ struct Signals {
     ended: AtomicBool,
 }
 
-/// Where a process runs, and what says that it must be killed.
+/// Where a process runs, and how to tell that its reduce has been cancelled.
 struct Host<'a> {
     guard: &'a guard::Guard,
     container: Option<&'a Container<'a>>,
@@ -135,8 +136,9 @@ impl Pipe {
         self.run_in(PipeDirs::default(), groups, partition, sink, observe, on_event)
     }
 
-    /// Runs one process for one partition, in a working directory of its own that has links to all
-    /// that is in the caller's. However this ends, the process, its children and that directory do too.
+    /// Runs one process for one partition, in its own working directory, which has links to
+    /// everything in the caller's. On any return, the process and its children are killed and that
+    /// directory is removed.
     ///
     /// A cancel of the reduce kills the process, also one that neither reads nor exits, and the
     /// result is then [`Error::Cancelled`].
@@ -189,8 +191,9 @@ impl Pipe {
         self.exchange(command, host, feed, drain, on_event)
     }
 
-    /// Runs the command as a shell's pipeline would: in the caller's directory, on the bytes that
-    /// `feed` writes, and with its stdout given to `write` as it is. It may stop reading early.
+    /// Runs the command as a shell pipeline would: in the caller's directory, on the bytes that
+    /// `feed` writes, with its stdout passed unchanged to `write`. The command may stop reading
+    /// early.
     #[cfg(feature = "cli")]
     pub(crate) fn filter(
         &self,
@@ -215,8 +218,8 @@ impl Pipe {
         self.exchange(self.settings.plain_command(), host, feed, drain, on_event)
     }
 
-    /// Starts the process, and has `feed` write its stdin on this thread. On another, `drain` reads its
-    /// stdout once at each call, and returns false at the end.
+    /// Starts the process, and has `feed` write its stdin on this thread. A second thread calls
+    /// `drain`, which reads stdout once per call and returns false at end of file.
     fn exchange(
         &self,
         command: Command,
@@ -252,7 +255,8 @@ impl Pipe {
                     Err(PipeError::StoppedReading { program: self.program(), stderr }.into())
                 }
                 Err(error) => {
-                    // Stdin stays open until the kill, lest the process take its input for whole.
+                    // Keep stdin open until the kill, or the process would take its input for
+                    // complete.
                     signals.abandoned.store(true, Relaxed);
                     _ = outcome();
                     Err(error)
@@ -261,8 +265,8 @@ impl Pipe {
         })
     }
 
-    /// Reads stdout and stderr until the process is done with, and judges its status.
-    /// Returns its last lines of stderr.
+    /// Reads stdout and stderr until the process has finished, and checks its exit status. Returns
+    /// its last lines of stderr.
     fn supervise(
         &self,
         mut process: Process<'_>,
@@ -331,7 +335,7 @@ impl Pipe {
         Ok(stderr)
     }
 
-    /// Reads once, and returns false at the end.
+    /// Reads `pipe` once and passes the lines to `handler`. Returns false at end of file.
     fn read(
         &self,
         pipe: &File,

@@ -16,18 +16,18 @@ use nix::unistd::Pid;
 
 use super::guard::Guard;
 
-/// The most that an unprivileged process may ask for by default.
+/// The largest pipe buffer that an unprivileged process may ask for by default.
 const PIPE_BYTES: i32 = 1 << 20;
-/// The longest that a thread waits on a pipe before it looks at its flags.
+/// The longest that a thread waits on a pipe before it checks whether to stop.
 const PATIENCE_MS: u8 = 50;
 
 pub struct Process<'a> {
     guard: &'a Guard,
     child: Child,
     is_reaped: bool,
-    /// `None` after its end.
+    /// `None` after end of file.
     pub stdout: Option<File>,
-    /// `None` after its end.
+    /// `None` after end of file.
     pub stderr: Option<File>,
 }
 
@@ -41,7 +41,7 @@ impl<'a> Process<'a> {
         let stdout = child.stdout.take().expect("stdout is piped");
         let stderr = child.stderr.take().expect("stderr is piped");
         for pipe in [stdin.as_fd(), stdout.as_fd()] {
-            // A user over the quota for pipes keeps the small one, which is only slower.
+            // This fails for a user over the pipe quota. The default buffer is only slower.
             _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES));
         }
         let process = Self {
@@ -67,7 +67,7 @@ impl<'a> Process<'a> {
         Ok(pipes.map(|pipe| pipe.is_some() && ready.next() == Some(true)))
     }
 
-    /// `None` while it runs. It stays unreaped, so its id cannot pass to another process.
+    /// `None` while the process runs. Does not reap it, so its pid cannot be reused.
     pub fn has_succeeded(&self) -> Option<bool> {
         let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         match waitid(Id::Pid(self.pid()), flags) {
@@ -79,11 +79,12 @@ impl<'a> Process<'a> {
     /// Kills whatever is left of the group, and returns how the process itself ended.
     pub fn end(&mut self) -> io::Result<ExitStatus> {
         if !std::mem::replace(&mut self.is_reaped, true) {
-            // A descendant can lead a group of its own, as `timeout` does. For others this fails.
+            // A descendant can lead its own process group, as `timeout` does. For a process that
+            // leads none, `killpg` just fails.
             for leader in with_descendants(self.pid()) {
                 _ = killpg(leader, Signal::SIGKILL);
             }
-            // It may have left the group.
+            // The process itself may have left its group.
             _ = self.child.kill();
             self.guard.watch(None);
         }

@@ -68,7 +68,7 @@ impl Settings {
         })
     }
 
-    /// With none of Hadoop's environment.
+    /// The command without Hadoop's environment variables.
     pub fn plain_command(&self) -> Command {
         let mut command = Command::new(&self.program);
         command.args(&self.arguments);

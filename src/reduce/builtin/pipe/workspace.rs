@@ -24,17 +24,17 @@ use tempfile::TempDir;
 
 const PREFIX: &str = "ringmerge-reducer-";
 
-/// How much of the caller's directories is searched for changes, nearest first.
+/// The most entries of the caller's directories to search for changes, breadth first.
 const ENTRIES_MAX: usize = 10_000;
 
-/// Dropping it removes it.
+/// A reducer's temporary directory tree, which is removed on drop.
 pub struct Workspace {
     dir: TempDir,
     working_dir: PathBuf,
     callers_dir: PathBuf,
-    /// The regular files of the caller's directory, as they were.
+    /// The regular files in the caller's directory, as they were when the links were made.
     files: Vec<(OsString, Version)>,
-    /// Its directories.
+    /// The subdirectories of the caller's directory.
     dirs: Vec<OsString>,
     /// When the links were made, by the clock that files are stamped with.
     filled_at: (i64, i64),
@@ -53,7 +53,7 @@ impl From<Metadata> for Version {
 }
 
 impl Workspace {
-    /// Makes an empty one.
+    /// Creates an empty workspace under `parent`.
     pub fn create(parent: &Path) -> io::Result<Self> {
         let dir = TempDir::with_prefix_in(PREFIX, path::absolute(parent)?)?;
         let callers_dir = env::current_dir()?;
@@ -73,7 +73,8 @@ impl Workspace {
         fs::create_dir_all(&self.working_dir)?;
         fs::create_dir(self.temp_dir())?;
         self.filled_at = changed_at(&self.temp_dir().metadata()?);
-        // Hadoop names its output directories `file:/path`. With this, that is a path as well.
+        // Hadoop names its output directories `file:/path`. This link makes that a valid relative
+        // path.
         symlink("/", self.working_dir.join("file:"))?;
         for real in self.callers_dir.ancestors() {
             let mirror = mirror_of(self.dir.path(), real);
@@ -91,7 +92,8 @@ impl Workspace {
                 if real == self.callers_dir
                     && let Ok(metadata) = fs::metadata(target)
                 {
-                    // Following a link sets its access time, which tells what the reducer has used.
+                    // Zero the link's access time. Following the link sets it, which shows what the
+                    // reducer has used.
                     let (never, kept) = (TimeSpec::new(0, 0), TimeSpec::UTIME_OMIT);
                     utimensat(AT_FDCWD, &link, &never, &kept, UtimensatFlags::NoFollowSymlink)?;
                     if metadata.is_dir() {
@@ -117,7 +119,8 @@ impl Workspace {
         self.path().join("tmp")
     }
 
-    /// A file of the caller's that the reducer has used, and that has changed since it started.
+    /// A file of the caller's that the reducer has used, and that has changed since the reducer
+    /// started.
     pub fn changed_shared_file(&self) -> Option<PathBuf> {
         let is_use_unknown =
             statvfs(self.path()).is_ok_and(|disk| disk.flags().contains(FsFlags::ST_NOATIME));
@@ -132,8 +135,8 @@ impl Workspace {
         })
     }
 
-    /// Something that has changed since the reducer started, in a directory of the caller's that it has
-    /// used. `ours` is a directory in which changes are expected.
+    /// Something that has changed since the reducer started, in a directory of the caller's that it
+    /// has used. `ours` is a directory in which changes are expected.
     pub fn changed_in_shared_dir(&self, ours: Option<&Path>) -> Option<PathBuf> {
         let is_used = |name: &&OsString| {
             self.working_dir
@@ -152,7 +155,7 @@ impl Workspace {
         let (is_new, mut entries_left) =
             (|metadata: &Metadata| changed_at(metadata) >= self.filled_at, ENTRIES_MAX);
         while let Some(dir) = queue.pop_front().filter(|_| entries_left > 0) {
-            // A directory that has changed, and has nothing new, has had a temporary file.
+            // A directory that has changed but has no new entry must have held a temporary file.
             let mut has_lost_entry =
                 !is_expected(&dir) && dir.metadata().is_ok_and(|metadata| is_new(&metadata));
             let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
@@ -173,8 +176,8 @@ impl Workspace {
         None
     }
 
-    /// Gives the caller's files the contents that the reducer has put in the place of their links, as
-    /// `sed -i` and `mv` do.
+    /// Where the reducer has replaced a link with a regular file, as `sed -i` and `mv` do, copies
+    /// that file over the caller's.
     pub fn write_back(&self) -> io::Result<()> {
         for (name, _) in &self.files {
             let own = self.working_dir.join(name);
@@ -196,7 +199,7 @@ impl Workspace {
         entries.find(is_own).map(|entry| entry.file_name())
     }
 
-    /// A link under `dir` that leads into this workspace, and so will lead nowhere.
+    /// Finds a link under `dir` that points into this workspace, and so would dangle after cleanup.
     pub fn link_into(&self, dir: &Path) -> Option<PathBuf> {
         fs::read_dir(dir).ok()?.flatten().find_map(|entry| match fs::read_link(entry.path()) {
             Ok(target) => target.starts_with(self.path()).then(|| entry.path()),
