@@ -13,8 +13,8 @@ use crate::format::Writable;
 
 const WORD_BYTES: usize = 6;
 
-/// What the code of a difference in the first word starts with. Each later word counts down, and
-/// those beyond some 48 KiB share the code [`DIFFERS`].
+/// The index field of the code for a difference in the first word. It counts down for each later
+/// word, and words beyond some 48 KiB share the code [`DIFFERS`].
 const FIRST: usize = (1 << (64 - INDEX_SHIFT)) - 2;
 
 /// Under an order [with tails](super::Order::with_tails), the bytes of a key that sort as they are.
@@ -22,7 +22,7 @@ pub(crate) const HEAD_BYTES: usize = 49 << 10;
 const _: () =
     assert!(HEAD_BYTES >= FIRST * WORD_BYTES + WINDOW_BYTES, "only `compare_far` may reach a tail");
 
-/// A key, and whatever follows it in its buffer. Wide loads may run on into that, and mask it off.
+/// A key, and the bytes that follow it in its buffer. Wide loads may read those and mask them off.
 #[derive(Clone, Copy)]
 pub(crate) struct Key<'a> {
     padded: &'a [u8],
@@ -60,8 +60,8 @@ impl<'a> Key<'a> {
     }
 }
 
-/// Keys are compared a window at a time: some whole vectors, and what the last word's load needs.
-/// A key with this much behind it is never copied for that.
+/// Keys are compared a window at a time: some whole vectors, plus room for the last word's load. A
+/// key that is followed by this many bytes of its buffer never has to be copied and padded.
 pub(crate) const WINDOW_BYTES: usize = 3 * VECTOR_BYTES + 8;
 
 const NARROW_WINDOW_BYTES: usize = VECTOR_BYTES + 8;
@@ -84,7 +84,7 @@ const MASKS: [u64; WORD_BYTES + 1] = {
     masks
 };
 
-/// The bytes from `at` on, where a word has them.
+/// The bytes from `at` on, shifted to a word's place in a code and not yet masked.
 #[inline(always)]
 fn load(bytes: &[u8], at: usize) -> u64 {
     u64::from_be_bytes(*bytes[at..].first_chunk().expect("the window holds the word"))
@@ -126,7 +126,7 @@ fn compare_from<const N: usize>(
     compare_far(vectors, tails, a, b, index)
 }
 
-/// The same for keys that agree for more than a window, or lie at the end of their buffers.
+/// The slow path, for keys that agree for more than a window or lie at the end of their buffers.
 #[inline(never)]
 fn compare_far(
     vectors: Vectors,
@@ -162,7 +162,7 @@ fn compare_far(
     )
 }
 
-/// The order of two keys that both have tails, and differ in nothing else.
+/// The order of the tails, if both keys have one and their heads are equal.
 #[inline(always)]
 fn compare_tails(tails: Option<&Compare>, a: Key<'_>, b: Key<'_>) -> Option<Ordering> {
     let tails = tails.filter(|_| a.len.min(b.len) > HEAD_BYTES)?;
@@ -170,13 +170,13 @@ fn compare_tails(tails: Option<&Compare>, a: Key<'_>, b: Key<'_>) -> Option<Orde
     (a_head == b_head).then(|| tails(a, b))
 }
 
-/// The whole words that a window settles.
+/// How many whole words one window compares.
 const fn words_in(window_bytes: usize) -> usize {
     (window_bytes - 8) / WORD_BYTES
 }
 
-/// Compares keys from word `index` on, of which `lens` bytes are left, without a branch on where
-/// they differ. `None` if both go on alike for the whole window.
+/// Compares keys from word `index` on, where they have `lens` bytes left, without a branch on where
+/// they differ. `None` if they are equal throughout the window.
 #[inline(always)]
 fn compare_windows<const N: usize>(
     vectors: Vectors,
@@ -336,7 +336,7 @@ impl<P: Prefix> Coder for ByteOrder<'_, P> {
             index -= 1;
         }
         let [a, b] = keys();
-        // Short keys are settled by their second words, sooner than a vector could find the place.
+        // For short keys, comparing the second words is faster than a vector comparison.
         if a.len < 2 * WORD_BYTES {
             return [self.lead(a).codes[1], self.lead(b).codes[1]];
         }

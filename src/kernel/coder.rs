@@ -15,7 +15,7 @@ pub(crate) trait Coder {
         work(self)
     }
 
-    /// Those instructions.
+    /// The vector instructions that this coder uses.
     #[inline(always)]
     fn vectors(&self) -> Vectors {
         Vectors::BASELINE
@@ -28,8 +28,8 @@ pub(crate) trait Coder {
     /// The key's first two words.
     fn lead(&self, key: Key<'_>) -> Lead;
 
-    /// Two numbers that compare as the keys do. Unless they are equal, the greater is that key's code
-    /// against the other. The keys have one lead, and go on after it.
+    /// Two numbers that compare as the keys do. Unless they are equal, the greater is that key's
+    /// code against the other. The keys must have equal leads, and not end within them.
     fn compare(&self, a: Key<'_>, b: Key<'_>) -> [Code; 2];
 
     /// The order of any two keys, for a search that has no codes.
@@ -39,8 +39,8 @@ pub(crate) trait Coder {
         a.cmp(&b)
     }
 
-    /// How many bytes two keys start with alike, as a number in `within` or its end. `None` if the order
-    /// is not that of some bytes, and so has no digits.
+    /// The length of the keys' common prefix, at most `within.end`. The first `within.start` bytes
+    /// must be equal. `None` if the order is not a byte order, and so has no digits.
     fn shared_bytes(&self, _a: Key<'_>, _b: Key<'_>, _within: Range<usize>) -> Option<usize> {
         None
     }
@@ -69,7 +69,7 @@ pub(super) fn codes_of(order: Ordering) -> [Code; 2] {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Lead {
     pub codes: [Code; 2],
-    /// Whether the key ends within them.
+    /// Whether the key ends within these two words.
     pub is_whole: bool,
 }
 
@@ -79,7 +79,7 @@ impl Lead {
         self.codes[0]
     }
 
-    /// The order of two keys, given their leads. `by_rest` compares keys that those do not settle.
+    /// The order of two keys, given their leads. `by_rest` is called if the leads do not decide.
     #[inline(always)]
     pub fn order(self, other: Self, by_rest: impl FnOnce() -> Ordering) -> Ordering {
         self.codes
@@ -87,8 +87,8 @@ impl Lead {
             .then_with(|| if self.is_whole { Ordering::Equal } else { by_rest() })
     }
 
-    /// The code of a record against the one before it in its input, or `None` if it is out of order.
-    /// `keys` gives the key before and the record's own.
+    /// The code of a record against the one before it in its input, or `None` if it is out of
+    /// order. `keys` gives the key before and the record's own.
     #[inline(always)]
     pub fn code_after<'k>(
         self,
@@ -111,7 +111,7 @@ impl Lead {
     }
 }
 
-/// The types that map to a 64-bit integer with the same order. It is coded as two words.
+/// The key types that map to a 64-bit integer of the same order, which is coded as two words.
 #[derive(Clone, Copy)]
 pub(crate) struct Numbers {
     pub writable: Writable,

@@ -81,7 +81,7 @@ impl<I: Iterator<Item = Result<T, E>>, T, E, K: Fn(&T) -> &[u8] + Clone> Merge<I
     }
 }
 
-/// It ends after an error.
+/// The iterator ends after an error.
 impl<I: Iterator<Item = Result<T, E>>, T, E, K: Fn(&T) -> &[u8]> Iterator
     for Merge<Items<I, T, K>>
 {

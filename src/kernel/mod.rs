@@ -40,8 +40,9 @@ const INDEX_SHIFT: u32 = 51;
 /// The code of a key that differs from its base in a way that only a comparison can tell.
 pub(crate) const DIFFERS: Code = 1 << INDEX_SHIFT;
 
-/// Starts to load the cache line of `items[index]`, even if there is no such item. The hardware
-/// cannot follow hundreds of inputs, and each has a whole round of the others to wait.
+/// Prefetches `items[index]` into the L2 cache, even if there is no such item. The hardware
+/// prefetcher cannot follow hundreds of inputs, and an input's next turn is far enough away to hide
+/// the latency.
 #[inline(always)]
 pub(crate) fn prefetch<T>(items: &[T], index: usize) {
     const SECOND_CACHE: i32 = 2;
@@ -66,7 +67,7 @@ fn prefetch_into<const CACHE: i32, T>(items: &[T], index: usize) {
     let _ = line;
 }
 
-/// Tells the compiler to give the registers and the straight line to the other branch.
+/// Marks the calling branch as unlikely, so that the compiler optimizes for the other.
 #[cold]
 #[inline(always)]
 fn cold_path() {}

@@ -18,7 +18,7 @@ pub struct Order(pub(crate) Kind, pub(crate) Vectors);
 
 #[derive(Clone)]
 pub(crate) enum Kind {
-    /// With the order of [tails](Order::with_tails), if keys have any.
+    /// Holds the comparator of [tails](Order::with_tails), if keys have any.
     Raw(Option<Arc<Compare>>),
     Text,
     Bytes,
@@ -37,9 +37,9 @@ impl Order {
         Self::new(Kind::Raw(None))
     }
 
-    /// Raw order for keys of any length. A key that is longer than [`HEAD_BYTES`](super::HEAD_BYTES) is
-    /// given as that many and then a reference to its *tail*, which is stored elsewhere. `compare` is
-    /// given two such references when the heads are equal.
+    /// Raw order for keys of any length. A key longer than [`HEAD_BYTES`](super::HEAD_BYTES) is
+    /// given as a head of that many bytes, then a reference to its *tail*, which is stored
+    /// elsewhere. `compare` gets two such references when the heads are equal.
     #[cfg(feature = "cli")]
     pub(crate) fn with_tails(
         compare: impl Fn(&[u8], &[u8]) -> Ordering + Send + Sync + 'static,
@@ -62,7 +62,8 @@ impl Order {
     }
 
     /// `KeyFieldBasedComparator`, on `Text` keys. It contradicts itself on some keys. If such keys
-    /// are out of order, a reduce [counts](crate::report::Progress::order_violations) them and goes on.
+    /// are out of order, a reduce [counts](crate::report::Progress::order_violations) them and goes
+    /// on.
     pub fn key_fields(fields: KeyFields) -> Self {
         if fields.is_text_order() {
             return Self::of(Writable::Text);
@@ -93,7 +94,8 @@ impl Order {
             .map(|prefix| coder.lead(key.skip(prefix))))
     }
 
-    /// Appends the bytes that stand for `key` in a sort key. Returns false if it is not of this order's type.
+    /// Appends the bytes that stand for `key` in a sort key. Returns false if it is not of this
+    /// order's type.
     pub(crate) fn append_sort_key(&self, key: &[u8], out: &mut Vec<u8>) -> bool {
         let number;
         let bytes = match &self.0 {
@@ -109,7 +111,7 @@ impl Order {
         bytes.map(|bytes| out.extend_from_slice(bytes)).is_some()
     }
 
-    /// The order of sort keys that each start with `prefix_bytes` which sort as they are.
+    /// The order of sort keys whose first `prefix_bytes` compare as plain bytes.
     pub(crate) fn of_sort_keys(&self, prefix_bytes: usize) -> Self {
         let Kind::Custom(compare) = self.0.clone() else { return Self::raw() };
         Self::custom(move |a, b| {
@@ -122,7 +124,7 @@ impl Order {
         if let Kind::KeyFields(fields, _) = &self.0 { Some(fields) } else { None }
     }
 
-    /// What the keys are, for errors.
+    /// The name of the key type, for errors.
     pub(crate) fn key_name(&self) -> String {
         match &self.0 {
             Kind::Raw(_) | Kind::Custom(_) => "key",
@@ -133,7 +135,7 @@ impl Order {
         .to_owned()
     }
 
-    /// A key as its owner would recognize it, escaped and cut short.
+    /// A key in readable form for errors, escaped and truncated.
     pub(crate) fn quote(&self, key: &[u8]) -> String {
         let mut printed = Vec::new();
         crate::format::quote(match &self.0 {

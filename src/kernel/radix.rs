@@ -1,8 +1,8 @@
-//! A stable sort of keys that are at hand, by five bytes at a time. Performs no I/O.
+//! A stable radix sort of keys in memory, by five bytes at a time. Performs no I/O.
 //!
-//! An *item* is a key's index under one of its *digits*, so most of the work is sorting integers
-//! that lie side by side. Only keys that tie on a digit are looked at again, and a long prefix that
-//! they all share is skipped.
+//! An *item* packs a *digit* of a key above the key's index, so most of the work is sorting an
+//! array of integers. Only keys that tie on a digit are read again, and a long prefix that they all
+//! share is skipped.
 //!
 //! ```text
 //!  63                        24 23    21 20       0
@@ -18,7 +18,7 @@ pub(crate) const ITEMS_MAX: usize = 1 << INDEX_BITS;
 const DIGIT_BYTES: usize = 5;
 const GOES_ON: u64 = DIGIT_BYTES as u64 + 1;
 
-/// Keys that agree this far are compared, since a digit must not reach into a tail.
+/// Keys that agree this far are sorted by comparison, since a digit must not reach into a tail.
 const DEPTH_MAX: usize = HEAD_BYTES - 2 * DIGIT_BYTES;
 
 /// With fewer items, counting them into buckets costs more than it saves.
@@ -29,7 +29,7 @@ pub(crate) trait Keys<'a>: Copy {
     fn get(self, index: usize) -> Key<'a>;
 }
 
-/// The digit of a key that goes on with the big-endian `bytes`, of which `len` or more are its own.
+/// The digit made from a key's next `bytes`, big-endian. The key has `len` bytes left.
 #[inline(always)]
 pub(super) fn digit(bytes: u64, len: usize) -> u64 {
     let own = bytes & !(u64::MAX >> (8 * len.min(DIGIT_BYTES)));
@@ -48,7 +48,7 @@ pub(crate) fn is_repeat(item: u64) -> bool {
     item >= ITEMS_MAX as u64
 }
 
-/// Fills `items` with the keys from index 0 on, in order. `spare` is as long as `items`.
+/// Sorts the keys `0..items.len()` and fills `items` with the result. `spare` is equally long.
 pub(crate) fn sort<'a>(
     items: &mut [u64],
     spare: &mut [u64],
@@ -57,13 +57,14 @@ pub(crate) fn sort<'a>(
 ) {
     assert!(items.len() <= ITEMS_MAX);
     items.iter_mut().zip(0..).for_each(|(item, index)| *item = index);
-    // Items that are sorted by a digit and not yet searched for ties, and where their next digit starts.
+    // Items that are sorted by a digit and not yet searched for ties, and where their next digit
+    // starts.
     let mut levels: Vec<(Range<usize>, usize)> = Vec::new();
     let (mut tied, mut len_before) =
         (Some((0..items.len(), 0)).filter(|_| items.len() > 1), items.len());
     while let Some((range, depth)) = tied.take().or_else(|| next_tie(items, &mut levels)) {
         let items = &mut items[range.clone()];
-        // Looking for shared bytes takes a pass too. It pays where the last digit has parted no keys.
+        // Finding a common prefix costs a pass. It pays only if the last digit split no keys.
         let is_stalled = std::mem::replace(&mut len_before, items.len()) == items.len();
         let depth = if is_stalled { shared_bytes(items, depth, coder, keys) } else { Some(depth) };
         let Some(depth @ ..DEPTH_MAX) = depth else {
@@ -78,7 +79,8 @@ pub(crate) fn sort<'a>(
     }
 }
 
-/// Settles items until it comes to some that need their next digit.
+/// Puts sorted items in their final form, up to the first range that ties on its digit. Returns
+/// that range and the depth of its next digit.
 #[inline(never)]
 fn next_tie(
     items: &mut [u64],

@@ -112,9 +112,9 @@ pub struct Merge<C> {
 struct State<C> {
     cursors: Vec<C>,
     keys: Keys,
-    /// Takes the next key while the one before it is still needed.
+    /// Receives a cursor's next key while its previous key is still needed.
     spare: SavedKey,
-    /// With the last winner, once the merge has started.
+    /// The tree and its last winner, once the merge has started.
     tree: Option<(Tree, Contender)>,
     failed: bool,
 }
@@ -131,8 +131,9 @@ impl<C: Cursor> Merge<C> {
         }
     }
 
-    /// The cursors, in the order in which they were given. Once the merge has started, each that has not
-    /// ended is on the key that was returned last, or on one that has not been returned yet.
+    /// The cursors, in the order in which they were given. Once the merge has started, each that
+    /// has not ended is on the key that was returned last, or on one that has not been returned
+    /// yet.
     pub fn into_cursors(self) -> Vec<C> {
         self.state.cursors
     }
@@ -145,7 +146,8 @@ impl<C: Cursor> Merge<C> {
     /// Advances the cursor that was returned last, and returns the one with the least key.
     ///
     /// # Errors
-    /// Every key is checked against the one before it in its cursor. The first error ends the merge.
+    /// Every key is checked against the one before it in its cursor. The first error ends the
+    /// merge.
     #[inline]
     pub fn next_key(&mut self) -> Result<Option<Merged<'_, C>>, MergeError<C::Error>> {
         if std::mem::replace(&mut self.state.failed, true) {
@@ -230,8 +232,8 @@ impl Heads for Keys {
     }
 }
 
-/// A copy of a key, since the order check needs it after its cursor has moved on. Having made one,
-/// we pad it for the kernel's wide loads.
+/// A copy of a key, since the order check needs it after its cursor has moved on. The copy is
+/// padded for the kernel's wide loads.
 #[derive(Clone, Default)]
 struct SavedKey {
     padded: Box<[u8]>,

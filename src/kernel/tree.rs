@@ -33,7 +33,8 @@ pub(crate) trait Heads {
     fn rank(&self, head: usize) -> u32;
 }
 
-/// The losers, from the root down. Codes and heads lie apart, so that one index scales to both.
+/// The losers, from the root down. Codes and heads are separate arrays of 8-byte items, so that one
+/// scaled index addresses both.
 #[derive(Default)]
 pub(crate) struct Tree {
     codes: Box<[Code]>,
@@ -56,8 +57,8 @@ impl Tree {
         (tree, winners[1])
     }
 
-    /// Takes the successor of the last winner, which was of `input`, and returns the next winner.
-    /// Its code is against the last one.
+    /// Takes the successor of the last winner, which came from `input`, and returns the next
+    /// winner, coded against the last winner.
     #[inline(always)]
     pub fn replay(
         &mut self,
@@ -106,11 +107,12 @@ fn play(
     (Contender { code: a.code, ..winner }, loser)
 }
 
-/// The one with the lesser code, and the other. Left to the compiler, a match is a third longer.
+/// Returns the contender with the lesser code, then the other. Without the assembly, a match is a
+/// third longer.
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 #[inline(always)]
 fn by_code(mut a: Contender, mut b: Contender) -> (Contender, Contender) {
-    // SAFETY: it changes only the flags and the registers that it names.
+    // SAFETY: the assembly changes only the flags and the registers that it names.
     unsafe {
         std::arch::asm!(
             "cmp {b}, {a}",

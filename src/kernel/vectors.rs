@@ -25,8 +25,8 @@ impl Vectors {
         Self::BASELINE
     }
 
-    /// Calls a copy of `work` that is compiled for these instructions, and in which the choice is a
-    /// constant. For that, `work` and what it calls must be `#[inline(always)]`.
+    /// Calls a copy of `work` that is compiled for these instructions, with `has_avx2` a constant.
+    /// For that, `work` and what it calls must be `#[inline(always)]`.
     #[inline(always)]
     pub fn run<T>(self, work: impl FnOnce(Self) -> T) -> T {
         #[inline(never)]
@@ -52,7 +52,8 @@ impl Vectors {
     pub fn equal_bytes(self, a: &Vector, b: &Vector) -> u32 {
         use std::arch::x86_64::*;
         let (a, b) = (a.as_ptr(), b.as_ptr());
-        // SAFETY: every x86-64 has SSE2, `detect` has seen AVX2, and the unaligned loads stay inside the arrays.
+        // SAFETY: every x86-64 has SSE2, `detect` has seen AVX2, and the unaligned loads stay
+        // inside the arrays.
         unsafe {
             if self.has_avx2 {
                 return _mm256_movemask_epi8(_mm256_cmpeq_epi8(

@@ -11,24 +11,25 @@ use crate::format::ifile::{self, Header, Parsed};
 use crate::kernel::prefetch;
 use crate::supply::SharedValues;
 
-/// How far ahead of itself a walk loads a page that has left the cache.
+/// How far ahead `walk` prefetches, since the page may have left the cache.
 const AHEAD_BYTES: usize = 2048;
 
 pub(crate) struct Block {
-    // The bytes are declared before their credit, so that they are free before anyone is told so.
+    // `bytes` is declared before `credit`, so that the memory is freed before its room is released.
     pub(super) bytes: Bytes,
-    /// The map that all records are of, or `None` in a run.
+    /// The rank of every record, or `None` in a run, where each record carries its own.
     pub(super) map: Option<u32>,
-    /// Where it starts among the records of its input. Such a number is a *position*.
+    /// The block's byte offset in its input's records. Such an offset is a *position*.
     pub(super) start: u64,
     /// For each stretch of `1 << mark_shift` bytes, the last record that starts before its end.
     pub(super) marks: Box<[u32]>,
     pub(super) mark_shift: u32,
-    /// If this is not zero, the block is the start of one long record, whose value lacks so much.
+    /// If not zero, the block is the start of a long record, and this much of its value follows.
     pub(super) value_bytes_left: usize,
-    /// Whether it is [rekeyed](super::rekey), and some sort key in it does not tell its key's group.
+    /// Whether the block is [rekeyed](super::rekey) and has an irregular key, whose group cannot be
+    /// told from its sort key.
     pub(super) has_irregular_keys: bool,
-    /// What its records refer to, if they are shared.
+    /// The caller's shared values, if the records hold only references to them.
     pub(super) values: Option<Box<SharedValues>>,
     pub(super) credit: Option<Arc<Credit>>,
 }
@@ -44,7 +45,8 @@ pub(super) struct Found<'a> {
 }
 
 impl Found<'_> {
-    /// Its entry, without a code, if it is in a slab's `block` and the order skips `prefix_bytes` of its key.
+    /// The record's entry, without a code. `block` is its block's index in the slab, and the order
+    /// skips the first `prefix_bytes` of the key.
     #[inline(always)]
     pub fn entry(&self, block: usize, prefix_bytes: usize) -> Entry {
         Entry {
@@ -92,7 +94,7 @@ impl Block {
             Some(_) => walk::<0>(bytes, key_bytes_max, &mut marks, mark_shift),
             None => walk::<RANK_BYTES>(bytes, key_bytes_max, &mut marks, mark_shift),
         };
-        // No record starts in a stretch that lies inside a larger one.
+        // A stretch inside a large record has no record start, so it takes the previous mark.
         marks.iter_mut().fold(0, |before, mark| {
             *mark = before.max(*mark);
             *mark
@@ -109,12 +111,13 @@ impl Block {
         self.start + self.bytes.len() as u64
     }
 
-    /// Its records are about two to the power of this times as large as what it has of them.
+    /// Log2 of the ratio of the records' full size, with their shared values, to the block's size.
     pub(super) fn scale_shift(&self) -> u32 {
         self.values.as_ref().map_or(0, |values| (1 + values.bytes / self.bytes.len()).ilog2())
     }
 
-    /// The offset of a record near `position`: the last to start in or before that position's stretch.
+    /// The offset of a record near `position`: the last to start in or before that position's
+    /// stretch.
     #[inline]
     pub(super) fn mark(&self, position: u64) -> usize {
         let stretch = ((position - self.start) >> self.mark_shift) as usize;
@@ -161,7 +164,7 @@ fn walk<const TAG_BYTES: usize>(
     marks: &mut [u32],
     mark_shift: u32,
 ) -> (usize, u64) {
-    // A shorter series of equal lengths does not repay the wrong guesses at its two ends.
+    // A shorter series of equal lengths does not repay the branch misses at its two ends.
     const SERIES_LEN_MIN: u32 = 12;
     let (mut start, mut records, mut series_len, mut size_before) = (0, 0, 0, 0);
     while let Some(mark) = marks.get_mut(start >> mark_shift)
@@ -178,7 +181,7 @@ fn walk<const TAG_BYTES: usize>(
         if series_len < SERIES_LEN_MIN || header.header_bytes != 2 {
             continue;
         }
-        // In a series, the next address does not wait for this load.
+        // In a series the record size is known, so the next address does not depend on a load.
         let lengths =
             |start: usize| bytes.get(start + TAG_BYTES..).and_then(<[u8]>::first_chunk::<2>);
         let same = lengths(start - size_bytes);
@@ -206,7 +209,8 @@ pub(crate) fn header<const TAG_BYTES: usize>(record: &[u8]) -> Option<(Option<u3
     Some((tag.try_into().map(u32::from_le_bytes).ok(), header))
 }
 
-/// A header with a length of 128 or more. Usually that is the value's, in one or two bytes after a marker.
+/// A header with a length of 128 or more. Usually that is the value's, in one or two bytes after a
+/// marker.
 #[inline(always)]
 fn long_header(record: &[u8]) -> Option<Header> {
     let (key, value_bytes, header_bytes) = match *record {

@@ -1,7 +1,8 @@
 //! Runs the caller's combiner over a merge's batches.
 //!
-//! The combiner sees a key's records a batch at a time, behind what it emitted for that key so far.
-//! So a key's values are never collected, and still shrink to one record in each chunk of a run.
+//! The combiner gets a key's records a batch at a time, preceded by what it has emitted for that
+//! key so far. So a key's values are never all held at once, yet can shrink to one record in each
+//! chunk of a run.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -22,7 +23,7 @@ pub(crate) type Combiner =
 pub struct Emitter<'a> {
     order: &'a Order,
     key: &'a [u8],
-    /// The one that the records have, if they are rekeyed.
+    /// The group's sort key, if the records are rekeyed.
     sort_key: Option<&'a [u8]>,
     rank: u32,
     run: &'a mut Vec<u8>,
@@ -67,8 +68,8 @@ impl Combining {
         Some(Self { combiner, rules: Arc::clone(rules), tally: Arc::clone(tally), last_key_at: 0 })
     }
 
-    /// Appends what the combiner makes of `records`, which are as they are stored, to `chunk`. That is
-    /// empty or from the last call.
+    /// Combines `records`, given in their stored form, and appends the output to `chunk`. `chunk`
+    /// must be empty, or as the last call left it.
     pub fn combine<'a>(
         &mut self,
         records: impl Iterator<Item = Record<'a>>,
@@ -99,7 +100,7 @@ impl Combining {
             }
             emitted += out.records;
         }
-        // What was carried was counted as output then, and is not input from a map.
+        // Carried records were counted as output by the last call, and are not new input.
         self.tally.update(|progress| {
             progress.combine_input_records += all.len() as u64 - carried_records;
             progress.combine_output_records =

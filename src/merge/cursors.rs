@@ -1,7 +1,7 @@
 //! Merges the slices of one slab, a batch of entries at a time. Performs no I/O and never waits.
 //!
-//! Each cursor has a few scanned records. A *head* is an index into all of those, flattened, so a
-//! record's successor is at the next index.
+//! Each cursor has an array of a few scanned entries. A *head* is an index into all these arrays,
+//! flattened, so an entry's successor is at the next index.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -29,8 +29,8 @@ pub(super) struct SlabMerge<'a> {
 
 struct Cursors<'a> {
     scanned: Vec<Scanned>,
-    /// For each cursor, the code of the entry after the one that is in the tree. These fit the first
-    /// cache, which `scanned` does not, so no miss lies on the way from one winner to the next.
+    /// For each cursor, the code of the entry after the one in the tree. Unlike `scanned`, these
+    /// codes fit the L1 cache, so there is no cache miss between one winner and the next.
     upcoming: Vec<Code>,
     spans: Vec<Span<'a>>,
     /// The position at which each cursor ends.
@@ -41,7 +41,7 @@ struct Cursors<'a> {
 }
 
 impl<'a> SlabMerge<'a> {
-    /// No extent is empty.
+    /// No extent may be empty.
     pub fn new(
         blocks: &'a [Arc<Block>],
         extents: &[Extent],
@@ -57,7 +57,7 @@ impl<'a> SlabMerge<'a> {
             scanner,
             order,
         };
-        // A scan loads what the next one will read. Nothing has done that for the first.
+        // Each scan prefetches for the next scan. This prefetches for the first.
         for Extent { blocks: own, positions } in extents {
             let block = &blocks[own.start + index_of(&blocks[own.clone()], positions.start)];
             let offsets = positions.start - block.start..positions.end - block.start;
@@ -77,7 +77,7 @@ impl<'a> SlabMerge<'a> {
         Ok(Self { cursors, tree, winner })
     }
 
-    /// Puts the next entries in `batch`, and returns how many those are. Zero is the end.
+    /// Fills `batch` with the next entries and returns their number, which is zero at the end.
     pub fn fill(&mut self, batch: &mut [Entry]) -> Result<usize> {
         with_coder!(self.cursors.order, |coder| coder.run(
             #[inline(always)]
@@ -132,7 +132,7 @@ impl Cursors<'_> {
         })
     }
 
-    /// Finds what the scan has stopped at after `last`: the cursor's end, its next block, or a bad key.
+    /// Handles what stopped the scan after `last`: the cursor's end, its block's end, or a bad key.
     #[cold]
     #[inline(never)]
     fn seek(&mut self, cursor: usize, last: &Entry, coder: &impl Coder) -> Result<Contender> {
@@ -145,7 +145,7 @@ impl Cursors<'_> {
         self.enter(cursor, next_block, position, Some(&last), coder)
     }
 
-    /// Puts a cursor on the record at `position`, which follows `last` if the cursor has had a record.
+    /// Puts a cursor on the record at `position`. `last` is the cursor's previous record, if any.
     fn enter(
         &mut self,
         cursor: usize,

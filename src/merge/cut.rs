@@ -1,9 +1,9 @@
 //! Cuts the inputs into slabs. This is the only part of a merge that one thread must do.
 //!
-//! Each input has a *milestone*: the record that lies a fixed stride ahead. The least milestone is passed
-//! and replaced by its input's next, until the strides that were passed add up to a slab. The last one
-//! passed is the horizon. In every other input the horizon falls between two milestones, and the exact
-//! search is left to the slab's own core.
+//! Each input has a *milestone*: the record that lies a fixed stride ahead. The least milestone is
+//! passed and replaced by its input's next, until the strides that were passed add up to a slab.
+//! The last one passed is the horizon. In every other input the horizon falls between two
+//! milestones, and the exact search is left to the slab's own core.
 //!
 //! ```text
 //!  input 0   ───○─────╎═══○═════════○═════╎───●────     ○  a milestone that has been passed
@@ -32,16 +32,17 @@ pub(super) struct Slab {
     /// `None` in the first slab.
     pub after: Option<Arc<Horizon>>,
     pub until: Arc<Horizon>,
-    /// If the horizon is the start of a long record: its block, and where the rest of its value comes from.
+    /// If the horizon is a long record: its index in `blocks`, and the inlet that delivers the rest
+    /// of its value.
     pub long_record: Option<(usize, Arc<Inlet>)>,
-    /// Roughly how much it holds.
+    /// The approximate size of the slab's records.
     pub size_bytes: u64,
 }
 
 /// One input's part of a slab, which may turn out to be empty.
 pub(super) struct Slice {
     pub input: usize,
-    /// Among the slab's blocks.
+    /// A range of indices into the slab's blocks.
     pub blocks: Range<usize>,
     pub from: Boundary,
     pub to: Boundary,
@@ -55,7 +56,7 @@ pub(super) struct Frontier {
     milestones: Milestones,
     /// The inputs that need a milestone before another can be passed.
     unplaced: Vec<usize>,
-    /// The last milestone that has been passed for the next slab, and the strides up to it.
+    /// The last milestone passed for the next slab, and the bytes passed since the last cut.
     passed: Option<Milestone>,
     passed_bytes: u64,
     horizon: Option<Arc<Horizon>>,
@@ -73,13 +74,15 @@ struct Input {
     from: Boundary,
     /// From the end of the milestone that was passed last to the start of the current one.
     to: Boundary,
-    /// The next stride. The first ones differ, so that inputs which are alike do not keep in step.
+    /// The next stride. First strides differ, so that similar inputs do not advance in lockstep.
     stride_bytes: u64,
-    /// What it has given to the last slab.
+    /// The bytes that this input gave to the last slab, or is expected to give to the next.
     recent_bytes: u64,
-    /// Strides are of whole records, and its blocks may have only [a part](Block::scale_shift) of each.
+    /// Scales strides, which count records at full size, to blocks that hold only [a
+    /// part](Block::scale_shift) of each record.
     scale_shift: u32,
-    /// A supply is asked for only one block before the first slab, so that the first records come at once.
+    /// Set for a supply until the first slab is cut. Only one block is requested until then, so
+    /// that the first records come at once.
     is_starting: bool,
 }
 
@@ -120,8 +123,9 @@ impl Frontier {
         }
     }
 
-    /// Cuts a slab of about `slab_bytes`, or a smaller one if an input cannot go on before it is
-    /// merged. `None` is the end. `slabs_are_running` says that blocks will be freed without a new slab.
+    /// Cuts a slab of about `slab_bytes`, or a smaller one if an input cannot load more until that
+    /// slab is merged. Returns `None` at the end. `slabs_are_running` says that blocks will be
+    /// freed even without a new slab.
     pub fn poll_cut(
         &mut self,
         cx: &mut Context<'_>,
@@ -152,8 +156,9 @@ impl Frontier {
         Poll::Ready(Ok(self.cut()))
     }
 
-    /// While one input keeps the cut waiting, has other threads load as much of the inputs whose turn is
-    /// next. A key with many records in each input would otherwise be decoded by one thread at a time.
+    /// While the cut waits for `awaited`, has other threads load as many bytes of the inputs that
+    /// come next as `awaited` has recently given. Otherwise a key with many records in each input
+    /// would be decoded by one thread at a time.
     fn load_successors(&mut self, awaited: usize) {
         let Input { from, to, recent_bytes, .. } = &self.inputs[awaited];
         let given_bytes = to.start - from.start + recent_bytes;
@@ -166,7 +171,8 @@ impl Frontier {
         }
     }
 
-    /// Gives an input its next milestone, unless it has ended. Returns false if that is not loaded yet.
+    /// Gives an input its next milestone, unless the input has ended. Returns false if the next
+    /// block is not loaded yet.
     fn place(&mut self, index: usize, reader: &Waker) -> Result<bool> {
         let input = &mut self.inputs[index];
         let passed = input.to.start;
@@ -187,7 +193,7 @@ impl Frontier {
 
     fn pass(&mut self, milestone: Milestone) -> Result<()> {
         let (input, order) = (&mut self.inputs[milestone.input], &self.rules.order);
-        // A horizon that fell would make the other inputs look unsorted.
+        // Catch an unsorted input here: a horizon that moved back would blame the other inputs.
         let greater_key = match (&self.passed, &self.horizon) {
             (Some(before), _) => milestone.precedes(before, order).then(|| before.key()),
             (None, Some(before)) => order
@@ -206,7 +212,7 @@ impl Frontier {
         Ok(())
     }
 
-    /// Makes a slab of all up to the last milestone that was passed, if any was.
+    /// Makes a slab of the records up to the last milestone passed, or `None` if none was passed.
     fn cut(&mut self) -> Option<Slab> {
         let last = self.passed.take()?;
         let mut blocks = Vec::with_capacity(2 * self.live.len());
@@ -238,7 +244,7 @@ impl Frontier {
 }
 
 impl Input {
-    /// Blocks are asked for about two slabs before they are needed.
+    /// The position up to which blocks should be loaded: about two slabs ahead of the cut.
     fn wanted(&self, stride_bytes: u64) -> u64 {
         if self.is_starting {
             return 1;

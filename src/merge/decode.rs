@@ -1,4 +1,4 @@
-//! The plain bytes of a segment: its pages as they are, what a decoder makes of them, or its supply.
+//! The uncompressed bytes of a segment, from its pages, from a decoder or from its supply.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -18,11 +18,11 @@ pub(super) struct Plain {
     pub reader: Reader,
     decoding: Option<Box<Decoding>>,
     supplying: Option<Supplying>,
-    /// What the last bytes refer to, if they are shared records.
+    /// The shared values that the bytes returned last refer to, if any.
     pub values: Option<SharedValues>,
-    /// Whether its supply has handed the last bytes over early.
+    /// Whether the supply's last buffer was less than half full.
     pub is_slow: bool,
-    /// Whom errors blame. For a run, whose pages have checksums of their own, it means nothing.
+    /// The map that errors name. Meaningless for a run, whose pages have their own checksums.
     pub map: u32,
     pub window: Arc<Window>,
     signal: Arc<Signal>,
@@ -40,8 +40,8 @@ struct Decoding {
     input: Bytes,
     output_bytes: usize,
     staging_bytes: usize,
-    /// LZ4 reads back what it has just written, and so stalls on each line of a buffer that another core
-    /// has read. Zeroing the buffer first takes all of its lines at once.
+    /// LZ4 reads back what it has just written, and so stalls on each cache line that another core
+    /// has read. Zeroing the buffer first takes ownership of all its lines at once.
     zeroes_output: bool,
 }
 
@@ -87,7 +87,8 @@ impl Plain {
         })
     }
 
-    /// Takes the bytes that follow the reader's from `supply`. `may_share` says that the merge can follow references.
+    /// Reads from `supply` once the reader has ended. `may_share` says that the merge accepts
+    /// references to shared values.
     pub fn pull_from(&mut self, supply: Box<Supply>, may_share: bool, rules: &Rules) {
         let shared_bytes_max = may_share.then_some(rules.limits.record_bytes_max as usize);
         self.supplying = Some(Supplying {
@@ -105,7 +106,7 @@ impl Plain {
 
     /// The next bytes, which are not empty. There must be room for a block.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        // A source can go on for long without waiting, which is when a task usually learns of this.
+        // A task usually notices a stop when it waits, but a source may not wait for a long time.
         if self.signal.is_stopped() {
             return Err(Error::Cancelled);
         }

@@ -1,7 +1,8 @@
 //! Merges one slab in a [foreign order](super::foreign). Only keys cross to the other language.
 //!
-//! A record with the very key and rank of the one before it in its input is a *copy*. It follows that
-//! record without being played. Nothing else is known to be equal, so every other record starts a group.
+//! A record with the same key bytes and rank as the previous record of its input is a *copy*. It
+//! follows that record without entering the tournament. No other keys are known to be equal, so
+//! every other record starts a group.
 
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ const KEY_HEAD_BYTES: usize = 8;
 pub(super) struct ForeignMerge<'a> {
     cursors: Vec<Cursor<'a>>,
     tournament: Box<dyn Tournament>,
-    /// The keys that are being given to one input, and how many bytes of them are enough.
+    /// The buffer for one input's next keys, and the size at which it counts as full.
     keys: Vec<u8>,
     keys_bytes: usize,
     winners: Vec<i32>,
@@ -58,7 +59,7 @@ impl<'a> Cursor<'a> {
 }
 
 impl<'a> ForeignMerge<'a> {
-    /// No extent is empty. `order` only words errors.
+    /// No extent may be empty. `order` is used only to quote keys in errors.
     pub fn new(
         blocks: &'a [Arc<Block>],
         extents: &[Extent],
@@ -85,7 +86,7 @@ impl<'a> ForeignMerge<'a> {
         merge
     }
 
-    /// Puts the next entries in `batch`, and returns how many those are. Zero is the end.
+    /// Fills `batch` with the next entries and returns their number, which is zero at the end.
     pub fn fill(&mut self, batch: &mut [Entry]) -> Result<usize> {
         for (filled, slot) in batch.iter_mut().enumerate() {
             let copy = self.last.and_then(|(input, last)| {
@@ -124,7 +125,7 @@ impl<'a> ForeignMerge<'a> {
         }
     }
 
-    /// Gives the tournament the next keys of `input`, and takes the winners that those lead to.
+    /// Gives the tournament the next keys of `input`, and collects the resulting winners.
     fn play(&mut self, input: usize) {
         let (mut ahead, mut previous) = (self.cursors[input], None);
         self.keys.clear();

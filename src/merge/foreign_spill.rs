@@ -1,7 +1,7 @@
 //! Writes a merge's records through a [foreign combiner](super::foreign).
 //!
-//! The combiner's output cannot be traced to its input. So the result is not a run but a map output,
-//! under the number of one of the maps that went into it.
+//! The combiner's output cannot be traced to its input. So the result is not a run but a map
+//! output, under the number of one of the maps that went into it.
 
 use std::future::poll_fn;
 
@@ -16,7 +16,7 @@ use crate::format::ifile;
 use crate::io::Spool;
 use crate::report::{Meter, Wait};
 
-/// Drains `merge` into `spool`. Returns the map that the result counts as, and its length.
+/// Drains `merge` into `spool`. Returns the result's map number and its length.
 pub(super) async fn write_combined(
     merge: Opened,
     combiner: &mut dyn ForeignCombiner,
@@ -53,7 +53,7 @@ pub(super) async fn write_combined(
                 }
             }
         }
-        // This runs inside a call of the reader, which may have a timeout.
+        // This loop runs inside a call by the reduce's reader, which may have a timeout.
         yield_now().await;
     }
     out.flush().await?;
@@ -86,7 +86,7 @@ impl CombiningWriter<'_> {
         Ok(())
     }
 
-    /// Writes a large record as it is, without the last `missing_bytes` of its value.
+    /// Writes a large record uncombined. The caller appends the last `missing_bytes` of the value.
     async fn pass_by(&mut self, record: Record<'_>, missing_bytes: usize) -> Result<()> {
         self.flush().await?;
         let mut header = Vec::new();
@@ -97,7 +97,7 @@ impl CombiningWriter<'_> {
         Ok(())
     }
 
-    /// Returns true if the combiner is full.
+    /// Passes the buffered records to the combiner. Returns true if the combiner is full.
     fn hand_over(&mut self) -> Result<bool> {
         let is_full = self.combiner.write(&self.buffer).map_err(Error::Combiner);
         self.buffer.clear();

@@ -16,18 +16,18 @@ use crate::kernel::{Coder, Key, Order, prefetch, with_coder};
 
 const UNKNOWN: u64 = u64::MAX;
 
-/// A copy of the record's key, so that it keeps no block from being freed.
+/// A slab's last record. The key is copied, so that a horizon keeps no block from being freed.
 pub(super) struct Horizon {
     pub key: Vec<u8>,
     pub rank: u32,
     /// The own key of a rekeyed record, and whether it is irregular.
     pub own_key: Option<(Vec<u8>, bool)>,
-    /// Where it falls in each input, once one of the two slabs beside it has found that.
+    /// The horizon's position in each input, once either adjacent slab has searched for it.
     positions: Box<[AtomicU64]>,
 }
 
-/// Where a horizon falls in one input: the records before `start` do not follow it, and the record at
-/// `end` does. Both are the positions of records, or of the end of what is loaded.
+/// The range of one input in which a horizon falls: no record before `start` follows the horizon,
+/// and the record at `end` does. Each is the position of a record, or the end of what is loaded.
 pub(super) type Boundary = Range<u64>;
 
 impl Horizon {
@@ -68,7 +68,8 @@ impl Horizon {
         Ok(positions)
     }
 
-    /// Every probe misses the cache twice. So all inputs take each step together, and their misses overlap.
+    /// Every probe misses the cache twice. So all inputs take each step together, and their misses
+    /// overlap.
     #[inline(always)]
     fn search(
         &self,
@@ -81,7 +82,7 @@ impl Horizon {
         let own = own.skip(coder.prefix_bytes(own).expect("a horizon's key has been checked"));
         let (own_lead, walked_bytes) = (coder.lead(own), 2 << rules.mark_shift());
         while !open.is_empty() {
-            // The marks halve a long boundary. A short one is walked from its start.
+            // A long boundary is bisected by the block's marks. A short one is scanned linearly.
             for Probe { search: Search { blocks, boundary, .. }, block, .. } in &mut open {
                 let is_long = boundary.end - boundary.start > walked_bytes;
                 let position =
@@ -158,8 +159,8 @@ pub(super) fn unsorted(previous: &[u8], record: Found<'_>, order: &Order) -> Err
     Error::Unsorted { map: record.rank, previous, key }
 }
 
-/// A search has shown that an input is not sorted from `position` on. This names the two neighbours.
-/// If it has no such pair, its record there is out of order with the one before, whose key is `before`.
+/// The error for an input that a search has found unsorted from `position` on. Names the first two
+/// adjacent records that are out of order, or else the key `before` and the record at `position`.
 #[cold]
 pub(super) fn find_disorder(
     blocks: &[Arc<Block>],

@@ -1,4 +1,4 @@
-//! Where one input's source task leaves its blocks, and learns how far ahead they are wanted.
+//! The mailbox in which an input's source task leaves blocks, and learns how many are wanted.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use super::block::Block;
 
 pub(super) struct Inlet {
     state: Mutex<State>,
-    /// Whether the caller's code makes its blocks, so that it may [pause](Status::Paused).
+    /// Whether the input is a supply that may [pause](Status::Paused).
     pub may_pause: bool,
 }
 
@@ -28,7 +28,7 @@ struct State {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Status {
-    /// More will come if it is wanted, whatever the merge does.
+    /// More blocks will come on request, without waiting for slabs to free any.
     #[default]
     Flowing,
     /// The caller's code is slow or is waiting, so a slab does not wait to be full.
@@ -90,8 +90,8 @@ impl Inlet {
 
 /// The merge's side.
 impl Inlet {
-    /// Appends the new blocks to `blocks`, and asks for those up to the position `wanted`. `reader` is
-    /// woken at the next change.
+    /// Appends the new blocks to `blocks`, and asks for those up to the position `wanted`. `reader`
+    /// is woken at the next change.
     pub fn exchange(
         &self,
         blocks: &mut Vec<Arc<Block>>,
@@ -109,7 +109,7 @@ impl Inlet {
         status
     }
 
-    /// The next piece of the long value. The one before must have been dropped.
+    /// The next piece of the long value. The previous piece must have been dropped.
     pub fn poll_piece(&self, cx: &mut Context<'_>) -> Poll<Block> {
         let mut state = self.state.lock();
         let Some(piece) = state.piece.take() else {

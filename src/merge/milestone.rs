@@ -56,7 +56,7 @@ impl Milestone {
     }
 }
 
-/// A binary heap. The standard one cannot be given an order.
+/// A binary min-heap. `BinaryHeap` cannot take a comparator.
 #[derive(Default)]
 pub(super) struct Milestones(Vec<Milestone>);
 
@@ -66,8 +66,8 @@ impl Milestones {
         self.sift_up(self.0.len() - 1, order);
     }
 
-    /// The last one takes the place of the least. It belongs near the bottom, so it sinks all the way
-    /// at one comparison for each level, and then rises.
+    /// Removes the least milestone. The heap's last element replaces it and probably belongs near
+    /// the bottom, so it sinks to a leaf at one comparison for each level, and then rises.
     pub fn pop(&mut self, order: &Order) -> Option<Milestone> {
         let least = (!self.0.is_empty()).then(|| self.0.swap_remove(0))?;
         let mut index = 0;

@@ -5,10 +5,10 @@
 //!  segment ─► decode ─► split ─► BLOCKS ─► CUT ─► SLABS ─► tree ─► worker ─────────────► consumer
 //! ```
 //!
-//! Each input's `source` task makes `block`s of whole records, inside the merge's `window`. The `cut`
-//! picks a *horizon*: a record up to which every input is loaded. All records between two horizons
-//! are a `slab`, which one task merges and hands to a worker. The `pipeline` gives the workers'
-//! results to the consumer in the order of the slabs.
+//! Each input's `source` task makes `block`s of whole records, inside the merge's `window`. The
+//! `cut` picks a *horizon*: a record up to which every input is loaded. All records between two
+//! horizons are a `slab`, which one task merges and hands to a worker. The `pipeline` gives the
+//! workers' results to the consumer in the order of the slabs.
 
 mod block;
 mod combine;

@@ -1,7 +1,8 @@
-//! Runs a merge from its consumer's side: cuts slabs, starts their tasks, and takes their parts in order.
+//! Runs a merge from its consumer's side: cuts slabs, starts their tasks, and takes their parts in
+//! order.
 //!
-//! Invariant: all state is here and none in a future, so a consumer may drop a pending call and make
-//! another. The oldest slab has a queue of its own, so it never waits for a later one.
+//! Invariant: all state is here and none in a future, so a consumer may drop a pending call and
+//! make another. The oldest slab has a queue of its own, so it never waits for a later one.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,7 +25,8 @@ use crate::task::{Signal, Stage};
 /// Where a merge's tasks run.
 pub(super) enum Executor {
     Stage(Stage),
-    /// On the consumer's thread: for a merge that takes less time than waking another, or in a foreign order.
+    /// On the consumer's thread: for a merge that takes less time than waking another, or in a
+    /// foreign order.
     Inline(Mutex<Vec<Boxed<()>>>),
 }
 
@@ -57,7 +59,7 @@ pub(crate) struct Opened {
     pub(super) shared: Arc<Shared>,
     pub(super) width: Width,
     pub(super) raw_bytes: u64,
-    /// Whether the caller's code makes some input.
+    /// Whether any input is a supply.
     pub(super) is_supplied: bool,
     /// The parent of each slab's span.
     pub(super) span: Span,
@@ -71,8 +73,9 @@ impl Opened {
 
     /// Starts the merge for a consumer that reads each record itself.
     ///
-    /// Records that the caller supplies are then merged on the consumer's thread, a batch at a time. They
-    /// would otherwise pass through the caches of three cores, which costs more than merging them.
+    /// Records that the caller supplies are then merged on the consumer's thread, a batch at a
+    /// time. They would otherwise pass through the caches of three cores, which costs more than
+    /// merging them.
     pub fn start_collecting(mut self) -> Pipeline<Collect> {
         if self.is_supplied && !self.width.is_inline {
             let batch_bytes = (self.shared.rules.batch_len() * size_of::<Entry>()) as u64;
@@ -90,7 +93,7 @@ impl Opened {
 }
 
 pub(crate) struct Pipeline<W: Worker> {
-    // The merge is declared last, since it holds the charge for the others.
+    // `merge` is declared last, since it holds the memory charge for the other fields.
     running: VecDeque<Running<W>>,
     worker: W,
     slab_bytes: u64,
@@ -105,8 +108,8 @@ struct Running<W: Worker> {
 }
 
 impl<W: Worker> Pipeline<W> {
-    /// The next part, or `None` at the end. Drop the one before first, since it may hold blocks. If a
-    /// task fails, this stays pending and the reduce is stopped.
+    /// The next part, or `None` at the end. Drop the previous part first, since it may hold blocks.
+    /// If a task fails, this stays pending and the reduce is stopped.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Message<W>> {
         loop {
             self.merge.executor.poll_inline(cx);
@@ -132,7 +135,7 @@ impl<W: Worker> Pipeline<W> {
         }
     }
 
-    /// The next piece of the value of a long record. The one before must have been dropped.
+    /// The next piece of a long record's value. The previous piece must have been dropped.
     pub fn poll_piece(
         &mut self,
         record: &mut LongRecord,
@@ -147,7 +150,8 @@ impl<W: Worker> Pipeline<W> {
         (self.done_bytes as f64 / self.merge.raw_bytes.max(1) as f64).min(1.0)
     }
 
-    /// Fills the free slots with slabs, as far as the inputs are loaded. Returns whether records are left.
+    /// Fills the free slots with slabs, as far as the inputs are loaded. Returns whether records
+    /// are left.
     fn start_slabs(&mut self, cx: &mut Context<'_>) -> Result<bool> {
         let Opened { frontier, executor, shared, width, span, .. } = &mut self.merge;
         while self.running.len() < width.slots {

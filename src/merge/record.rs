@@ -9,12 +9,13 @@ use crate::kernel::{Code, Key, starts_key};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Record<'a> {
-    /// This record's own key. Under a [grouping](crate::Job::grouping) it can differ from its group's.
+    /// This record's own key. Under a [grouping](crate::Job::grouping) it can differ from its
+    /// group's.
     pub key: &'a [u8],
-    /// Its value.
+    /// The record's value.
     pub value: &'a [u8],
-    /// The number of the map that it came from. A combiner's output has that of its first input.
-    /// In a sort it has no meaning.
+    /// The number of the map that the record came from. A combiner's output has the number of its
+    /// first input record. Meaningless in a sort.
     pub map: u32,
     /// In a [partitioned sort](crate::Node::sort_partitioned), its partition. Otherwise zero.
     pub partition: u32,
@@ -25,7 +26,7 @@ pub struct Record<'a> {
 /// In a run, each record and the end marker start with a map's number, little-endian.
 pub(crate) const RANK_BYTES: usize = 4;
 
-/// A rank and two over-long VInts.
+/// The longest record header: a rank and two VInts of nine bytes each.
 pub(crate) const HEADER_BYTES_MAX: usize = RANK_BYTES + 18;
 
 /// A [rekeyed](super::rekey) record's value starts with this many bytes, little-endian: twice the
@@ -38,13 +39,13 @@ pub(super) const PARTITION_BYTES: usize = 4;
 /// What the keys in a merge's blocks are.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Keying {
-    /// The records' own.
+    /// The records' own keys.
     Own,
     /// Sort keys, in [rekeyed](super::rekey) records.
     Rekeyed,
-    /// The same, each behind its record's partition.
+    /// Sort keys, each prefixed with its record's partition.
     Partitioned,
-    /// The records' own, in a slab in which some blocks have only references to their values.
+    /// The records' own keys, in a slab in which some blocks hold only references to values.
     Shared,
 }
 
@@ -84,7 +85,8 @@ pub(crate) fn append_rekeyed_head(
 /// What ends a run.
 pub(crate) const RUN_END: [u8; RANK_BYTES + 2] = [0, 0, 0, 0, ifile::END[0], ifile::END[1]];
 
-/// Splits a rekeyed record's value into its own key, its own value, and whether that key is irregular.
+/// Splits a rekeyed record's value into its own key, its own value, and whether that key is
+/// irregular.
 #[inline(always)]
 pub(super) fn split_rekeyed(value: &[u8]) -> (&[u8], &[u8], bool) {
     let (header, rest) = value.split_first_chunk().expect("a rekeyed value has its header");
@@ -103,8 +105,8 @@ pub(crate) const REPEATS_MAX: u8 = 31;
 ///                start     key_at   sort_at             value_at  end
 /// ```
 ///
-/// In the final merge, the records that follow it and differ from it only in their values' bytes are
-/// its *repeats*. They pass through the tree with it, at no cost.
+/// In the final merge, the records that follow this record and differ from it only in their values'
+/// bytes are its *repeats*. They share its entry, so they cost the tree nothing.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(32))]
 pub(crate) struct Entry {
@@ -114,12 +116,12 @@ pub(crate) struct Entry {
     pub end: u32,
     /// The map that the record came from.
     pub rank: u32,
-    /// Which of its slab's blocks it is in.
+    /// The index of the record's block among the slab's blocks.
     pub block: u32,
     pub lengths_bytes: u8,
     pub prefix_bytes: u8,
     pub repeats: u8,
-    /// From each of those to the next.
+    /// The distance from each repeat to the next.
     pub stride_bytes: u8,
 }
 

@@ -1,12 +1,14 @@
-//! Gives each record of a map output a sort key, so that `KeyFieldBasedComparator` parses it only once.
+//! Gives each record of a map output a sort key, so that `KeyFieldBasedComparator` parses it only
+//! once.
 //!
 //! ```text
 //! │ lengths │ sort key │ header │ own key │ own value │      the last three are its IFile value
 //! ```
 //!
-//! Invariant: an input's sort keys never fall. Where the comparator contradicts itself, a map may have
-//! put a key too late. That key takes the sort key of the one before it. This depends on nothing but
-//! its own map output, so the merge has a total order and gives the same bytes every time.
+//! Invariant: an input's sort keys never decrease. Where the comparator contradicts itself, a map
+//! may have put a key too late. That key takes the previous key's sort key. This depends only on
+//! its own map output, so the merge has a total order and gives the same bytes every time. A key is
+//! *irregular* if it was too late, lacks a field, or has a number that is not plain.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -29,10 +31,10 @@ pub(super) struct Rekeyer {
     unread: VecDeque<Block>,
     offset: usize,
     has_ended: bool,
-    /// The start of what a long value lacks, if the splitter has already given that.
+    /// The first piece of a long value, if the splitter has already delivered it.
     value: Bytes,
     keys: Keys,
-    /// Whether the block that is being made has any.
+    /// Whether the block being built has an irregular key.
     has_irregular_keys: bool,
     block_bytes: usize,
     weight: Weight,
@@ -44,7 +46,8 @@ struct Keys {
     fields: Arc<KeyFields>,
     sort_keys: SortKeys,
     previous: Vec<u8>,
-    /// The sort key of `previous`, whether that is its own, and whether `previous` is regular.
+    /// The sort key of `previous`, whether it was made from `previous` and not inherited from an
+    /// earlier key, and whether `previous` is regular.
     sort_key: Vec<u8>,
     is_own: bool,
     is_regular: bool,
@@ -106,7 +109,7 @@ impl Rekeyer {
     pub async fn load(&mut self, splitter: &mut Splitter) -> Result<Load> {
         let size_bytes = self.block_bytes;
         let mut out = splitter.plain.window.buffers.take(size_bytes);
-        // Zeroing takes all of the buffer's cache lines at once. Small stores would wait for each.
+        // Zeroing takes ownership of all cache lines at once. Small stores would wait for each.
         out.clear();
         out.resize(size_bytes, 0);
         std::hint::black_box(&mut *out).clear();
@@ -143,7 +146,8 @@ impl Rekeyer {
         Ok(std::mem::take(&mut self.value))
     }
 
-    /// Appends records to `out`. If it is full, returns how much of its last value is missing.
+    /// Appends rekeyed records to `out`. If `out` fills up, returns how many bytes of the last
+    /// value are missing. Returns `None` if the unread blocks run out first.
     fn rekey_unread(&mut self, out: &mut Vec<u8>) -> Result<Option<usize>> {
         while let Some(block) = self.unread.front() {
             while self.offset < block.bytes.len() {
@@ -153,7 +157,8 @@ impl Rekeyer {
                 }
                 let found = block.record_at(self.offset);
                 let value_at = found.key_at + found.key.len();
-                // The sort key is not known yet, so this guess may leave the record to the next buffer.
+                // The sort key is not known yet, so this guess may leave the record to the next
+                // buffer.
                 let guess_bytes =
                     HEADER_BYTES_MAX + OWN_KEY_HEADER_BYTES + found.end - found.key_at;
                 if !out.is_empty()
@@ -192,8 +197,9 @@ impl Rekeyer {
     }
 }
 
-/// Appends the short records that follow `record` in `block` and differ from it only in their values'
-/// bytes. `record` has been rekeyed at `start`, as the last of `out`. Returns the offset after them.
+/// Appends the short records that follow `record` in `block` and differ from it only in their
+/// values' bytes. `record` has been rekeyed at `start`, as the last of `out`. Returns the offset
+/// after them.
 #[inline(always)]
 fn append_repeats(
     block: &[u8],
@@ -217,7 +223,7 @@ fn append_repeats(
     out.extend_from_slice(&[0; COPY_BYTES]);
     let rekeyed: [u8; COPY_BYTES] = *out[start..].first_chunk().expect("it has been padded");
     out.truncate(out.len() - COPY_BYTES);
-    // A copy of a fixed size needs no call.
+    // A fixed-size copy needs no call to `memcpy`.
     while has_room(out)
         && is_repeat(next)
         && let Some(value) = block[next + stride - value_bytes..].first_chunk::<COPY_BYTES>()
@@ -233,10 +239,11 @@ fn append_repeats(
 }
 
 impl Keys {
-    /// The fast path: appends a few records from `offset` on, for as long as their keys are regular and
-    /// in order and they surely fit. Returns the offset of the first that it has left.
+    /// The fast path: appends a few records from `offset` on, while their keys are regular and in
+    /// order and they surely fit. Returns the offset of the first record not appended.
     ///
-    /// The order is checked afterwards, since a load stalls on bytes that have only just been stored.
+    /// The order is checked afterwards, since a load stalls on bytes that have only just been
+    /// stored.
     fn rekey_regular(
         &mut self,
         block: &Block,
@@ -301,7 +308,8 @@ impl Keys {
         })
     }
 
-    /// Makes the sort key of `key`, and changes nothing else.
+    /// Puts the sort key of `key` in `next_sort_key`, followed by a byte that says whether `key` is
+    /// regular. Leaves `next_sort_key` empty if `key` equals `previous`.
     #[inline(always)]
     fn parse(&mut self, key: &[u8], rules: &Rules) -> Result<()> {
         let map = self.map;

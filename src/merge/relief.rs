@@ -1,7 +1,7 @@
-//! Has a running final merge spill the pages that it has not reached, when its reduce owes memory.
+//! Makes a running final merge spill pages it has not read yet, when its reduce owes memory.
 //!
-//! So a slow reader keeps its cursors and little else. An input of only a few pages stays where it is,
-//! since it would need as many to be read back.
+//! So a slow reader keeps its cursors and little else. An input of only a few pages is not spilled,
+//! since reading it back would take as many pages.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,9 +14,9 @@ use crate::memory::{Account, Charge, Limits, PagePool, Use};
 use crate::report::Meter;
 use crate::task::queue::{self, Receiver, Sender};
 
-/// What an input reads its spill back through: a page, one read ahead, and its second block.
+/// The pages to read a spill back: the current page, one of read-ahead, and the second block.
 const CURSOR_PAGES: u64 = 3;
-/// An input is asked for up to so many pages at a time, and gives none if it has not twice its cursor.
+/// An input spills up to `STEP_PAGES` at a time, and nothing if it has under `STEP_PAGES_MIN`.
 pub(super) const STEP_PAGES: u64 = 64;
 pub(super) const STEP_PAGES_MIN: u64 = 2 * CURSOR_PAGES;
 
@@ -24,7 +24,7 @@ pub(super) const STEP_PAGES_MIN: u64 = 2 * CURSOR_PAGES;
 pub(super) struct Request {
     pub spool: Spool,
     pub cursor: Charge,
-    /// Told if the input has spilled, and so may again.
+    /// Signalled if the input has spilled, in which case it will be asked again.
     pub spilled: oneshot::Sender<()>,
 }
 

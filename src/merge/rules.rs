@@ -1,4 +1,4 @@
-//! What holds for every merge of one reduce, and what that makes a merge cost in memory.
+//! The settings that all merges of one reduce share, and the memory costs that follow from them.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::kernel::Order;
 use crate::memory::Limits;
 use crate::plan::{Kind, Policy, Shape, Weight};
 
-/// An input's task and queue, and the bookkeeping of two blocks.
+/// The memory for an input's task and queue, and for the bookkeeping of two blocks.
 const INPUT_BYTES: u64 = 2048;
 
 /// What a slab holds for each of its inputs: scanned records, a part of the tree, a slice.
@@ -23,7 +23,8 @@ pub(crate) type Grouping = Arc<dyn Fn(&[u8], &[u8]) -> bool + Send + Sync>;
 pub(crate) type SharedCombiner = Arc<async_lock::Mutex<dyn ForeignCombiner>>;
 
 pub(crate) struct Rules {
-    /// The order of the keys in blocks, and of the records' own keys. They differ if records are rekeyed.
+    /// The order of the keys in blocks, and of the records' own keys. They differ if records are
+    /// rekeyed.
     pub order: Order,
     pub own_order: Order,
     pub keying: Keying,
@@ -31,7 +32,7 @@ pub(crate) struct Rules {
     pub key_fields: Option<Arc<KeyFields>>,
     pub grouping: Option<Grouping>,
     pub combiner: Option<Combiner>,
-    /// If this is set, it merges each slab, and `order` is its comparison of two keys.
+    /// If set, the foreign order merges each slab, and `order` calls its `compare`.
     pub foreign_order: Option<Arc<dyn ForeignOrder>>,
     pub foreign_combiner: Option<SharedCombiner>,
     /// What the map outputs are encrypted with.
@@ -53,7 +54,8 @@ pub(crate) struct Reading {
 }
 
 impl Reading {
-    /// The most that an input can hold. The raw length of a compressed one is only what its sender said.
+    /// An upper bound on an input's length. The `raw_bytes` of a compressed input is only its
+    /// sender's claim, and that of a supply is a guess.
     fn bound(self, raw_bytes: u64) -> u64 {
         if self.decoded_bytes == 0 { raw_bytes } else { u64::MAX }
     }
@@ -85,7 +87,7 @@ impl Rules {
         Self { order, keying: Keying::Partitioned, ..self }
     }
 
-    /// As in Hadoop, it runs only in merges from memory to disk.
+    /// As in Hadoop, the foreign combiner runs only in merges from memory to disk.
     pub(super) fn foreign_combiner_of(&self, kind: Kind) -> Option<&SharedCombiner> {
         self.foreign_combiner.as_ref().filter(|_| kind == Kind::MemoryToDisk)
     }
@@ -96,12 +98,13 @@ impl Rules {
         compares && self.foreign_order.is_some() || self.foreign_combiner_of(kind).is_some()
     }
 
-    /// The longest record in a run. The merge holds its start, and the reserve for long records the rest.
+    /// The longest record in a run. The merge holds its start, and the reserve for long records the
+    /// rest.
     pub fn run_record_bytes_max(&self) -> u64 {
         self.limits.record_bytes_max + (self.stitch_bytes() - HEADER_BYTES_MAX) as u64
     }
 
-    /// The longest key in a block. A sort key has a few bytes for each field that its key has not.
+    /// The longest key in a block. A sort key can be longer than its key, by a few bytes a field.
     pub fn sort_key_bytes_max(&self) -> usize {
         let key_bytes = self.limits.key_bytes_max as usize;
         if self.keying.is_rekeyed() { key_bytes * 3 / 2 } else { key_bytes }
@@ -112,7 +115,7 @@ impl Rules {
         self.limits.page_bytes.min(128 << 10)
     }
 
-    /// The most that is copied to make a record whole that straddles two pages. It always covers the key.
+    /// The most that is copied to stitch a record that straddles two pages. Always covers the key.
     pub(super) fn stitch_bytes(&self) -> usize {
         let own_key_bytes = OWN_KEY_HEADER_BYTES + self.limits.key_bytes_max as usize;
         HEADER_BYTES_MAX
@@ -120,7 +123,8 @@ impl Rules {
             + if self.keying.is_rekeyed() { own_key_bytes } else { 0 }
     }
 
-    /// A stitched record up to this size is an ordinary allocation. Larger ones use the window's buffers.
+    /// A stitched record up to this size is an ordinary allocation. Larger ones use the window's
+    /// buffers.
     pub(super) fn small_stitch_bytes(&self) -> usize {
         self.limits.page_bytes as usize / 64
     }
@@ -131,12 +135,12 @@ impl Rules {
         raw_bytes.saturating_add(32).saturating_mul(1 + 2 * specs)
     }
 
-    /// A block knows where one record starts in each stretch of two to the power of this many bytes.
+    /// Log2 of the length of a stretch. A block marks one record start for each stretch.
     pub(super) fn mark_shift(&self) -> u32 {
         (self.limits.page_bytes.ilog2() - 4).min(8)
     }
 
-    /// Enough entries to make what is done for each batch vanish, and few enough for the first cache.
+    /// Entries in a batch: enough to amortize the cost of a batch, few enough for the L1 cache.
     pub fn batch_len(&self) -> usize {
         (self.limits.page_bytes as usize / 128).min(384)
     }
@@ -152,7 +156,7 @@ impl Rules {
         }
     }
 
-    /// What a block holds on to, apart from a large stitched record.
+    /// The memory that a block keeps allocated, apart from a large stitched record.
     pub(super) fn block_weight(&self, reading: Reading, raw_bytes: u64) -> Weight {
         let (block_bytes, raw_bytes) =
             (self.block_bytes(reading, raw_bytes), reading.bound(raw_bytes));

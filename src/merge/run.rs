@@ -1,7 +1,7 @@
 //! Writes a merge's records as a run: the format that another merge reads.
 //!
-//! A run is IFile records, each behind the number of its map, so that equal keys keep their map
-//! order through any number of passes. A compressed run is that in Hadoop's LZ4 blocks.
+//! A run is IFile records, each prefixed with its rank, so that equal keys keep their order through
+//! any number of passes. A compressed run wraps these bytes in Hadoop's LZ4 blocks.
 
 use std::future::poll_fn;
 
@@ -16,7 +16,7 @@ use crate::io::Spool;
 use crate::memory::Buffer;
 use crate::report::{Meter, Wait};
 
-/// A record is copied with this many bytes, if it is no longer. The next record covers the excess.
+/// A record up to this long is copied with a fixed size. The next record overwrites the excess.
 const COPY_BYTES: usize = 128;
 
 /// Drains `merge` into `spool`. Returns the run's length without compression, and as it is stored.
@@ -37,7 +37,7 @@ pub(super) async fn write_run(
     while let Some(part) = meter.wait(Wait::Input, poll_fn(|cx| pipeline.poll_next(cx))).await? {
         match part {
             Part::Chunk(chunk) => out.write_chunk(chunk).await?,
-            // Large records pass the combiner by.
+            // A record too large for a chunk bypasses the combiner.
             Part::Records(batch) => {
                 let records = batch.records();
                 for entry in records.entries {
@@ -55,7 +55,7 @@ pub(super) async fn write_run(
             }
         }
         if is_foreign {
-            // This runs inside a call of the reader, which may have a timeout.
+            // This loop runs inside a call by the reduce's reader, which may have a timeout.
             yield_now().await;
         }
     }
@@ -169,7 +169,7 @@ pub(crate) fn append_to_run(
 ) {
     run.extend_from_slice(&rank.to_le_bytes());
     let len = run.len() + bytes;
-    // A copy of a fixed size needs no call and hardly a branch.
+    // A fixed-size copy needs no call to `memcpy`, and hardly a branch.
     match from.first_chunk::<COPY_BYTES>().filter(|_| run.len() + COPY_BYTES <= len_max) {
         Some(from) if bytes <= 32 => run.extend_from_slice(&from[..32]),
         Some(from) if bytes <= COPY_BYTES => run.extend_from_slice(from),
@@ -178,7 +178,8 @@ pub(crate) fn append_to_run(
     run.truncate(len);
 }
 
-/// Compresses what no slab has, and counts the run's bytes.
+/// Writes a run and counts its bytes. Compresses what is not in a slab's chunk: large records and
+/// the end marker.
 struct RunWriter<'a> {
     encoder: RunEncoder,
     spool: &'a mut Spool,

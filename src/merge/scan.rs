@@ -15,7 +15,7 @@ pub(super) const SCANNED_LEN: usize = 8;
 
 pub(super) const AHEAD_BYTES: usize = 128 * SCANNED_LEN;
 
-/// What holds for every scan of one merge.
+/// The settings that all scans of one slab share.
 #[derive(Clone, Copy)]
 pub(super) struct Scanner {
     /// Zero if the merge's reader needs an entry for each record.
@@ -28,14 +28,14 @@ pub(super) struct Scanner {
 pub(super) struct Span<'a> {
     /// The whole block, since wide loads run on past a key.
     pub bytes: &'a [u8],
-    /// Where the slab's records end in it.
+    /// The offset in `bytes` at which the slab's records end.
     pub end: usize,
     pub is_run: bool,
 }
 
 impl Scanner {
-    /// Replaces `entries` with the good records that follow `entries[last]`, and returns how many
-    /// entries they make. If none, `entries[0]` is left as it was.
+    /// Replaces `entries` with the valid records that follow `entries[last]`, and returns the
+    /// number of new entries. If there are none, `entries[0]` is left as it was.
     #[inline(always)]
     pub fn scan(
         &self,
@@ -79,8 +79,8 @@ impl Scanner {
             let value_at = key_at + header.key_bytes;
             let stride = value_at + header.value_bytes;
             let Some(after) = rest.get(stride..) else { break };
-            // What the next scan will read: any line if records are short, and else the start of the
-            // one that will be in this one's place, if they are alike.
+            // Prefetch for the next scan: a fixed distance ahead if records are short, or else the
+            // start of the record one scan ahead, assuming that records are of equal size.
             let ahead_bytes = AHEAD_BYTES.max(stride * (SCANNED_LEN - 1));
             prefetch(after, ahead_bytes);
             prefetch(after, ahead_bytes + 64);
@@ -116,8 +116,8 @@ impl Scanner {
         found
     }
 
-    /// Gives an entry the repeats that follow it, and returns how many that is. They are found with
-    /// one vector each, so a long key has none.
+    /// Adds to an entry the repeats that follow it, and returns their number. Each is found with
+    /// one vector comparison, so a long key has no repeats.
     #[inline(always)]
     fn fold<const TAG_BYTES: usize>(
         &self,

@@ -7,7 +7,7 @@ use crate::io::Piece;
 use crate::plan::Shape;
 use crate::supply::Supply;
 
-/// What the planner is told to expect of a supply.
+/// The length that the planner assumes for a supply.
 const SUPPLY_BYTES: u64 = 1 << 30;
 
 /// How a segment's bytes hold its records.
@@ -15,7 +15,7 @@ const SUPPLY_BYTES: u64 = 1 << 30;
 pub(crate) enum Layout {
     /// One map's IFile records.
     Plain { map: u32 },
-    /// The same, in the job's codec, whose decoder needs `state_bytes`.
+    /// One map's IFile records in the job's codec, whose decoder needs `state_bytes`.
     Compressed { map: u32, state_bytes: usize },
     /// The records of several maps, each with its rank.
     Run { is_compressed: bool },
@@ -31,14 +31,15 @@ impl Layout {
     }
 }
 
-/// A map output, or a run that a merge has written. A staged map output has been verified. One that is
-/// read in one pass is verified when its last page is read.
+/// A map output, or a run that a merge has written. A staged map output has been verified. One that
+/// is read in one pass is verified when its last page is read.
 pub(crate) struct Segment {
     pub layout: Layout,
     pub pieces: VecDeque<Piece>,
-    /// For a compressed map output this is only what its sender said, so nothing relies on it.
+    /// The uncompressed length. For a compressed map output this is only the sender's claim, so
+    /// nothing relies on it.
     pub raw_bytes: u64,
-    /// Where the bytes come from that follow its pieces.
+    /// The source of the bytes that follow `pieces`.
     pub supply: Option<Box<Supply>>,
 }
 
@@ -61,7 +62,7 @@ impl Segment {
         }
     }
 
-    /// The length of what is pulled from a reader is only a guess.
+    /// An upper bound on the length. For a pulled stream, `raw_bytes` is only a guess.
     pub(super) fn raw_bytes_max(&self) -> u64 {
         if let Some(Piece::Pulled(_)) = self.pieces.front() { u64::MAX } else { self.raw_bytes }
     }
@@ -87,7 +88,7 @@ impl Segment {
             || matches!(self.layout, Layout::Compressed { .. })
             || self.reading(rules).is_rekeyed;
         if self.pieces.len() == 1 && !shape.on_disk && !shape.is_costly && !shape.is_supplied {
-            // No record of it needs stitching.
+            // A segment of one page has no record to stitch.
             shape.own.heap_bytes -= self.raw_bytes.min(rules.stitch_bytes() as u64);
         }
         shape

@@ -27,7 +27,7 @@ pub(super) struct Shared {
     pub _window: Arc<Window>,
 }
 
-/// A part, or `None` for the slab's end. A queue that closes without that belongs to a stopped reduce.
+/// A part, or `None` for the slab's end. If the queue closes before `None`, the reduce has stopped.
 pub(super) type Message<W> = Result<Option<Part<<W as Worker>::Chunk>>, <W as Worker>::Error>;
 
 pub(super) async fn run<W: Worker>(
@@ -37,7 +37,7 @@ pub(super) async fn run<W: Worker>(
     out: Sender<Message<W>>,
 ) {
     let end = merge(&slab, &mut worker, shared, &out).await;
-    // The consumer of a long record waits for its source, which may need these blocks' room.
+    // Free the blocks now: the source may need their room to load the rest of a long record.
     drop((slab, worker));
     match end {
         Ok(long_record) => {
@@ -65,7 +65,7 @@ impl Merge<'_> {
     }
 }
 
-/// Sends every record but a long one at the end, which it returns.
+/// Merges the slab and sends its parts. A long record at the slab's end is returned, not sent.
 async fn merge<W: Worker>(
     slab: &Slab,
     worker: &mut W,
@@ -75,7 +75,7 @@ async fn merge<W: Worker>(
     let (rules, blocks) = (&*shared.rules, &slab.blocks);
     let is_shared = blocks.iter().any(|block| block.values.is_some());
     let keying = if is_shared { Keying::Shared } else { rules.keying };
-    // A grouping is asked about every two neighbours, even equal ones.
+    // A grouping is called for every two adjacent keys, even equal ones.
     let needs_groups = shared.tally.is_some() || rules.combiner.is_some();
     // A run does not remember whether its keys are regular.
     let may_be_irregular = rules.key_fields.is_some()
@@ -180,7 +180,7 @@ fn extents(slab: &Slab, rules: &Rules) -> Result<Vec<Extent>> {
     Ok(extents)
 }
 
-/// Compares a slab's first record with the record before it, which no tree has done.
+/// Compares a slab's first record with the previous slab's last, which no tree has done.
 fn follow(horizon: &Horizon, first: &mut Entry, slab: &Slab, rules: &Rules) -> Result<()> {
     let key = first.record(&slab.blocks[first.block as usize].bytes).key;
     let order = rules.order.compare(&horizon.key, key).expect("both keys have been checked");
@@ -195,8 +195,8 @@ fn follow(horizon: &Horizon, first: &mut Entry, slab: &Slab, rules: &Rules) -> R
     Ok(())
 }
 
-/// Overrules the tree on where groups start. As in Hadoop's new API, each key is compared with the one
-/// just before it, which for the first of `entries` is `last` or the horizon.
+/// Sets where groups start, overriding the tree's codes. As in Hadoop's new API, each key is
+/// compared with the previous key. For the first of `entries`, that is `last` or the horizon.
 fn mark_groups(entries: &mut [Entry], last: Option<Entry>, slab: &Slab, shared: &Shared) {
     let Rules { grouping, key_fields, keying, .. } = &*shared.rules;
     let partition_bytes = if *keying == Keying::Partitioned { PARTITION_BYTES } else { 0 };

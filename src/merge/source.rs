@@ -22,14 +22,15 @@ pub(super) struct Source {
     pub rekeyer: Option<Box<Rekeyer>>,
     pub claim: Arc<Claim>,
     pub inlet: Arc<Inlet>,
-    /// Whether its records count as spilled.
+    /// Whether the input's records count as spilled.
     pub is_spilled: bool,
     pub tally: Arc<Tally>,
-    /// If it has pages that it may be asked to spill.
+    /// Requests to spill, if the input has enough resident pages to be asked.
     pub relief: Option<Receiver<Request>>,
 }
 
-/// Serves requests to spill while the source waits for the merge, which a slow reader can make long.
+/// Serves requests to spill while the source waits for the merge, which a slow reader can make
+/// long.
 struct Spiller {
     requests: Option<Receiver<Request>>,
     is_spilled: bool,
@@ -112,7 +113,7 @@ impl Source {
                         progress.order_violations += violations;
                     });
                 }
-                // Whoever sees the end may expect the input's memory and files to be free.
+                // Free the input's memory and files before the merge sees that it has ended.
                 drop((splitter, claim, spiller));
                 inlet.push(blocks.into_iter().flatten(), Status::Ended);
                 return Ok(());
@@ -128,7 +129,8 @@ impl Source {
                 };
                 value_bytes_left -= bytes.len();
                 let mut piece = Block::of_record(bytes, None, 0);
-                // A rekeyer's piece may be in a stitched record, whose room is not the window's to lend.
+                // A rekeyer's piece may lie in a stitched record, which the window's shared room
+                // cannot pay for.
                 piece.credit = Some(credit(if rekeyer.is_some() {
                     Weight::UNSHARED
                 } else {

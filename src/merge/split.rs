@@ -1,7 +1,8 @@
 //! Splits a segment's plain bytes into blocks of whole records. The framing of IFile ends here.
 //!
-//! A record that straddles two pages is *stitched*: copied into a block of its own. If it is longer
-//! than a key may be and memory is tight, only its start is, and its value follows in pieces.
+//! A record that straddles two pages is *stitched*: copied into a block of its own. If the record
+//! is longer than the longest allowed key and memory is tight, only its start is copied, and its
+//! value follows in pieces.
 
 use std::sync::Arc;
 
@@ -19,10 +20,10 @@ use crate::io::{Piece, Spool, last_resident};
 use crate::memory::Charge;
 use crate::plan::Weight;
 
-/// What an input has loaded into the room for one block.
+/// The result of one load, which is accounted for as one block.
 #[derive(Default)]
 pub(super) struct Load {
-    /// A stitched record, and the records behind it.
+    /// A stitched record, and the whole records that follow it.
     pub blocks: [Option<Block>; 2],
     pub weight: Weight,
     pub is_last: bool,
@@ -34,11 +35,11 @@ pub(super) struct Splitter {
     rest: Bytes,
     map: Option<u32>,
     block_bytes: usize,
-    /// What a block or a piece holds on to.
+    /// The memory that a block or a piece keeps allocated.
     pub weight: Weight,
     /// How many records have been found.
     pub records: u64,
-    /// How its bytes are read, apart from rekeying, and the most that there can be.
+    /// How the input is read, apart from rekeying, and an upper bound on its length.
     reading: Reading,
     raw_bytes: u64,
     is_rekeyed: bool,
@@ -104,7 +105,8 @@ impl Splitter {
         Ok(self.rest.split_to(left_bytes.min(self.rest.len())))
     }
 
-    /// Spills the last resident pages, and says whether it has. If scratch refuses them, they stay.
+    /// Spills the last resident pages and returns true. If they are too few or the write fails,
+    /// they stay in memory.
     pub async fn spill(&mut self, mut spool: Spool, cursor: Charge) -> bool {
         let page_bytes = self.rules.limits.page_bytes;
         let pieces = self.plain.reader.pieces();
@@ -122,7 +124,7 @@ impl Splitter {
         let Ok((range, written)) = write.await else { return false };
         let cursor = (!std::mem::replace(&mut self.reading.on_disk, true)).then_some(cursor);
         self.weight = self.rules.block_weight(self.reading, self.raw_bytes);
-        // A rekeyer's blocks are buffers of its own.
+        // A rekeyer copies its blocks into heap buffers, so its second block needs no page.
         let second_block = Weight {
             pages: u64::from(cursor.is_some() && !self.is_rekeyed) * self.weight.pages,
             heap_bytes: 0,
@@ -205,7 +207,7 @@ impl Splitter {
     /// Makes sure that `rest` is not empty.
     async fn fill(&mut self) -> Result<()> {
         if self.rest.is_empty() {
-            // Even an empty slice holds on to its page.
+            // Even an empty `Bytes` keeps its page allocated.
             self.rest = Bytes::new();
             let next = self.plain.next().await?;
             self.rest =

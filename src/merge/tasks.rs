@@ -166,7 +166,8 @@ impl Merger {
             let span = tracing::info_span!(target: "thread", parent: &span, "read blocks", map);
             executor.spawn(signal, source.run().instrument(span));
         }
-        // The inputs of a foreign order are decoded on the stage, and its slabs merged by their consumer.
+        // Under a foreign order, inputs are decoded on the stage, but the consumer merges the
+        // slabs.
         if rules.foreign_order.is_some() && !width.is_inline {
             executor = Executor::Inline(Default::default());
         }
@@ -183,7 +184,7 @@ impl Merger {
     /// Reads a one-pass input to its end, which frees its connection. `charge` pays for one page.
     async fn stage(&self, segment: Segment, mut spool: Spool, charge: Charge) -> Result<Segment> {
         let mut reader = Reader::new(segment.pieces, PagePool::new(charge), 1);
-        // The checksum counts too.
+        // The stored length includes the checksum.
         let mut stored_bytes = size_of::<u32>() as u64;
         while let Some(bytes) = poll_fn(|cx| reader.poll_next(cx)).await? {
             let mut page = spool.page().await?;

@@ -20,7 +20,7 @@ pub(super) struct Window {
     pub decoders: Semaphore,
     shared: Mutex<Weight>,
     released: Event,
-    /// The bytes that have been charged for long records and that none is using.
+    /// The bytes that are charged for long records but not in use.
     long_bytes: Mutex<usize>,
     account: Account,
     kind: Use,
@@ -103,7 +103,7 @@ impl AsRef<[u8]> for LongBuffer {
 /// One input's claim on a [`Window`].
 pub(super) struct Claim {
     window: Arc<Window>,
-    /// The number and weight of the credit that is in the input's own room, if it is still in use.
+    /// The number and weight of the credit that occupies the input's own room, if any does.
     newest: Mutex<Option<(u64, Weight)>>,
     freed: Event,
 }
@@ -139,7 +139,7 @@ impl Claim {
     }
 }
 
-/// The room of one block, or of a stitched record and the block behind it, until this is dropped.
+/// Holds the room for one block, or for a stitched record and the next block, until dropped.
 pub(super) struct Credit {
     claim: Arc<Claim>,
     number: u64,

@@ -20,8 +20,8 @@ pub(crate) trait Worker: Clone + Send + 'static {
     /// The most [repeats](Entry) that an entry may have.
     fn repeats_max(&self) -> u8;
 
-    /// Adds records to the open chunk until it is full, and returns how many entries it has taken. A
-    /// record that not even an empty chunk takes goes to the consumer as it is.
+    /// Adds records to the open chunk until it is full, and returns the number of entries taken. A
+    /// record that does not fit an empty chunk goes to the consumer unprocessed.
     fn take(&mut self, records: Records<'_>) -> Result<usize, Self::Error>;
 
     /// Closes the open chunk, if there is one.
@@ -131,7 +131,7 @@ impl<'a> Records<'a> {
         Ok(())
     }
 
-    /// Visits each record, on a core that has not merged them.
+    /// Visits each record with prefetching, for a core other than the one that merged them.
     #[inline(always)]
     pub fn try_for_each<E>(
         &self,
@@ -144,7 +144,7 @@ impl<'a> Records<'a> {
         Ok(())
     }
 
-    /// Starts to load the records that are some way behind the entry at `index`.
+    /// Prefetches records that come some entries after `index`.
     #[inline(always)]
     pub fn prefetch(&self, index: usize) {
         const AHEAD_ENTRIES: usize = 32;
@@ -153,7 +153,7 @@ impl<'a> Records<'a> {
             prefetch(block, ahead.sort_at as usize);
             prefetch(block, ahead.end as usize - 1);
         }
-        // Those two lines are not all of a long value, and none of a shared one.
+        // The two cache lines above miss most of a long value, and all of a shared value.
         let near = index + AHEAD_ENTRIES / 4;
         if let Some(entry) = self.entries.get(near)
             && (self.keying == Keying::Shared || entry.end - entry.value_at > 128)
@@ -163,7 +163,8 @@ impl<'a> Records<'a> {
         }
     }
 
-    /// The records, repeats included; the groups that they start; and the bytes of their keys and values.
+    /// Counts the records (repeats included), the groups that they start, and the bytes of their
+    /// keys and values.
     pub(super) fn totals(&self) -> [u64; 3] {
         self.entries.iter().fold([0; 3], |[records, groups, bytes], entry| {
             let count = 1 + u64::from(entry.repeats);
@@ -266,7 +267,7 @@ impl Worker for Collect {
 /// The start of a record that is too long to stitch. The consumer must read the rest of its value
 /// before it asks for the next part.
 pub(crate) struct LongRecord {
-    /// The record's rank, if it is of a run, and then its bytes so far.
+    /// The record's bytes so far, preceded by its rank if it comes from a run.
     pub head: Vec<u8>,
     pub value_bytes_left: usize,
     pub(super) entry: Entry,
@@ -310,7 +311,7 @@ impl LongRecord {
         Poll::Ready(Some(Piece(piece)))
     }
 
-    /// Takes the head with every piece appended.
+    /// Makes a batch of the complete record. `whole` is `head` with every piece appended.
     pub fn finish(self, whole: Bytes) -> Batch {
         let entry = Entry { end: whole.len() as u32, block: 0, ..self.entry };
         let blocks = [Arc::new(Block::of_record(whole, None, 0))].into();

@@ -15,13 +15,13 @@ impl Planner {
         self.running[MEMORY] < self.policy.threads
     }
 
-    /// Merges tiny segments in memory, so that they never pile up. Each would cost a later merge a search
-    /// in every slab, for a few records.
+    /// Merges tiny segments in memory, so that they never pile up. Each would cost a later merge a
+    /// search in every slab, for a few records.
     fn gather_tiny(&self, room: &Room) -> Option<Plan> {
         self.has_free_thread().then(|| self.gather(self.policy.memory_fan_in / 4, room))?
     }
 
-    /// Merges the tiny segments in memory, if there are `least` of them and there is room for a copy.
+    /// Merges the tiny segments in memory, if there are `least` or more and a copy of them fits.
     pub(super) fn gather(&self, least: usize, room: &Room) -> Option<Plan> {
         let tiny = self.by_size[MEMORY]
             .range(..(self.policy.tiny_bytes, 0))
@@ -35,8 +35,8 @@ impl Planner {
             .filter(|plan| plan.inputs.len() > 1)
     }
 
-    /// Merges runs that the final merge certainly cannot all take. They must be of like
-    /// size, or the same records would be rewritten again and again.
+    /// Merges some runs, once there are certainly too many for the final merge. The runs must be of
+    /// similar size, or the same records would be rewritten again and again.
     fn merge_a_tier(&self, room: &Room) -> Option<Plan> {
         let runs = &self.by_size[DISK];
         let fan_in = self.pass_fan_in(room.work_floor);

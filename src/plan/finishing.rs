@@ -1,4 +1,4 @@
-//! After the last map: the passes that leave what one merge can read, and then that merge.
+//! After the last map: passes until one merge can read what is left, and then the final merge.
 
 use super::{DISK, FinalPlan, Kind, MEMORY, Plan, Planner, Room, Step};
 
@@ -10,12 +10,13 @@ impl Planner {
         if self.waits_for_other_readers(needed_bytes, room) {
             return Step::Crowded;
         }
-        // The caller's own inputs are worth more than a fair share, if that keeps them off scratch.
+        // A reduce may exceed its fair share of memory to keep its supplies off scratch.
         let unfair_bytes =
             if demand.is_any_supplied { needed_bytes.min(room.last_unfair) } else { 0 };
         let room = &Room { last: room.last.max(unfair_bytes), ..*room };
 
-        // What fits is never spilled for the sake of speed. What does not may as well make room for slabs.
+        // Data that fits in memory is never spilled for speed. If some is on disk anyway, spill a
+        // little more to make room for slabs.
         let slabs_bytes = match self.by_size[DISK].len() + self.running[DISK] {
             0 => 0,
             _ => policy.widening_bytes(&demand).min(room.data_capacity / 8),
@@ -49,8 +50,9 @@ impl Planner {
             .map_or_else(|| self.rewrite_costliest(room), Step::Run)
     }
 
-    /// Whether other reduces' final merges leave so little that spilling would gain nothing, or would
-    /// copy the caller's own inputs although they need only a small part of the node.
+    /// Whether to wait for other reduces' final merges to end. They may leave so little memory that
+    /// spilling would gain nothing, or that supplies would be copied to scratch although they need
+    /// only a small part of the node.
     fn waits_for_other_readers(&self, needed_bytes: u64, room: &Room) -> bool {
         let is_worth_waiting = !room.is_oldest
             && needed_bytes <= room.work_ever / 4
@@ -59,8 +61,9 @@ impl Planner {
             || is_worth_waiting && room.pinnable < needed_bytes
     }
 
-    /// How many more inputs are on disk than the final merge can read. Spilling makes room for a cursor
-    /// at far less cost than a pass does, so memory limits the fan-in only once nothing is resident.
+    /// How many more inputs are on disk than the final merge can read. Spilling makes room for a
+    /// cursor at far less cost than a pass does, so memory limits the fan-in only once nothing is
+    /// resident.
     fn surplus_runs(&self, room: &Room, slabs_bytes: u64) -> usize {
         let (policy, runs) = (&self.policy, self.by_size[DISK].len() + self.running[DISK]);
         let mut fan_in = policy.merge_factor;
@@ -81,7 +84,7 @@ impl Planner {
         self.by_size[MEMORY].len().saturating_sub(4 * self.policy.memory_fan_in)
     }
 
-    /// Smallest first, with the odd merge at the start: a k-ary Huffman plan.
+    /// Merges the smallest runs. Only the first pass is narrow, as in a k-ary Huffman plan.
     fn next_pass(&self, surplus: usize, room: &Room) -> Option<Plan> {
         if surplus == 0 || self.running[MEMORY] > 0 || self.running[DISK] >= self.policy.threads {
             return None;
@@ -89,7 +92,7 @@ impl Planner {
         let full_fan_in = self.pass_fan_in((room.work + self.working_bytes).max(room.work_floor));
         let fan_in = (surplus - 1) % (full_fan_in - 1) + 2;
         let inputs = self.smallest(DISK).take(fan_in);
-        // A narrower pass than planned is worth it only if no other will make room.
+        // Accept a narrower pass than planned only if no running plan will free memory.
         let least_fan_in = if self.is_running() { fan_in } else { 2 };
         self.merge(Kind::DiskToDisk, "runs outnumber the final merge's inputs", inputs, room.work)
             .filter(|plan| plan.inputs.len() >= least_fan_in)
@@ -106,7 +109,8 @@ impl Planner {
         .filter(|plan| plan.inputs.len() > 1)
     }
 
-    /// Merges the smallest segments, as many as it takes for the cursors to cost `deficit_bytes` less.
+    /// Merges the smallest segments, as many as it takes for the cursors to cost `deficit_bytes`
+    /// less.
     fn shed_cursors(&self, deficit_bytes: u64, room: &Room) -> Option<Plan> {
         let side =
             if self.by_size[MEMORY].len() > self.by_size[DISK].len() { MEMORY } else { DISK };

@@ -1,8 +1,8 @@
 //! Decides the next spill or merge from sizes and the budget. Performs no I/O.
 //!
-//! Call [`Planner::poll_step`] after every change. If it names work, charge its memory, call
-//! [`Planner::handle_start`], and later [`Planner::handle_finish`]. If the memory is not free yet, want it
-//! and ask again at the next change.
+//! Call [`Planner::poll_step`] after every change. If it returns a plan, charge the plan's memory,
+//! call [`Planner::handle_start`], and later [`Planner::handle_finish`]. If the memory is not free
+//! yet, ask the budget for it and poll again at the next change.
 //!
 //! Invariant: while a fetch is short of memory and a segment is resident, something is being
 //! spilled. After the last map, every step lowers the resident bytes, the number of segments, or
@@ -31,25 +31,26 @@ pub(crate) struct Planner {
     policy: Policy,
     /// The segments that no merge is using.
     idle: BTreeMap<SegmentId, Shape>,
-    /// The same, smallest first: those wholly in memory, and the others.
+    /// The idle segments, smallest first: those wholly in memory, and the others.
     by_size: [BTreeSet<(u64, SegmentId)>; 2],
-    /// How many of those in memory are tiny.
+    /// How many idle segments in memory are tiny.
     tiny_segments: usize,
     next_id: SegmentId,
-    /// Until the maps are counted, as many more are expected as have come.
+    /// The maps still to come. Until their number is known, assumes as many more as have arrived.
     maps_left: u32,
     is_counted: bool,
-    /// Of the maps so far, counting only what stayed in memory.
+    /// The bytes of the maps so far that were in memory on arrival.
     arrived_bytes: u64,
-    /// Of the maps so far, as they were stored and without compression.
+    /// The total length of the maps so far, as stored and uncompressed.
     stored_bytes: u64,
     raw_bytes: u64,
     has_spilled: bool,
-    /// Whether a pass over runs has had to take a supply.
+    /// Whether a disk-to-disk pass has had a supply among its inputs.
     has_merged_supply: bool,
-    /// Whether the caller has asked for the result. Until then, all that is resident can be spilled.
+    /// Whether the caller has asked for the result. Until then, all that is resident can be
+    /// spilled.
     is_read: bool,
-    /// The idle segments that hold a connection, and whether a server needs those back.
+    /// The idle segments that hold a connection, and whether a server needs those closed.
     connected: BTreeSet<SegmentId>,
     is_server_full: bool,
     /// How many plans are running on the in-memory merger and on the disk merger.
@@ -59,7 +60,7 @@ pub(crate) struct Planner {
     freeing_bytes: u64,
 }
 
-/// The two sides of `by_size` and `running`.
+/// Indices into `by_size` and `running`.
 const MEMORY: usize = 0;
 const DISK: usize = 1;
 
@@ -182,7 +183,8 @@ impl Planner {
         if self.maps_left > 0 || !self.is_read {
             return self.while_fetching(room).map_or(Step::Wait, Step::Run);
         }
-        // Debts are paid with memory that is free. Any other step is worth waiting for what is due.
+        // A spill of owed memory uses only memory that is free now. Any other step is planned for
+        // the memory that is due to the reduce, and may wait for it.
         if self.shortfall(room) > 0 && self.resident().next().is_some() {
             return self.pay_debt(room).map_or(Step::Wait, Step::Run);
         }
@@ -206,8 +208,9 @@ impl Planner {
         self.running != [0; 2]
     }
 
-    /// The length of a supply is unknown. Supplies come last, so that they stay off scratch. Once one
-    /// has had to be merged they come first, or one run would be rewritten for each of the others.
+    /// The idle segments of `side`, smallest first. Supplies, whose lengths are unknown, come last
+    /// so that they stay off scratch. Once a pass has had to take a supply they come first, or one
+    /// run would be rewritten for each remaining supply.
     fn smallest(&self, side: usize) -> impl Iterator<Item = SegmentId> + Clone {
         let ids = self.by_size[side].iter().map(|&(_, id)| id);
         let are_first = side == DISK && self.has_merged_supply;

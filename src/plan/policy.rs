@@ -24,9 +24,9 @@ pub(crate) struct Policy {
     pub compresses_runs: bool,
     /// The size of slabs, if the caller has chosen one.
     pub slab_bytes: Option<u64>,
-    /// What a merge has besides its inputs, its slabs and their chunks.
+    /// The heap that a merge needs besides its inputs, its slabs and their chunks.
     pub merge_heap_bytes: u64,
-    /// What a slab in flight has besides its chunks, and what for each of its inputs.
+    /// The heap that a slab in flight needs besides its chunks: a fixed part, and a part per input.
     pub slot_heap_bytes: u64,
     pub slab_input_bytes: u64,
     /// What a slab needs to combine and compress its part of a run.
@@ -41,7 +41,7 @@ impl Policy {
         !shape.on_disk && shape.raw_bytes < self.tiny_bytes
     }
 
-    /// What the final merge can have if all data is on disk.
+    /// The memory for the final merge's cursors, if all data is on disk.
     fn cursors_bytes(room: &Room) -> u64 {
         room.cursors.min(room.data_capacity + room.work_floor)
     }
@@ -52,19 +52,20 @@ impl Policy {
             .clamp(2, self.merge_factor as u64) as usize
     }
 
-    /// Whether a segment of `pages` pages that memory has no room for should go to scratch as it is.
+    /// Whether a segment of `pages` pages that memory has no room for should go to scratch as it
+    /// is.
     ///
-    /// A merge pass costs some twenty times the CPU of a direct write and read. So it is spared
-    /// whenever the final merge could read every map at once. A segment that is a large part of the
-    /// memory never waits for room, and that is why a fetch that does wait can be served.
+    /// A merge pass costs some twenty times the CPU of a direct write and read, so it is avoided
+    /// whenever the final merge could read every map at once. A segment that would take a large
+    /// part of the memory never waits for room, so any fetch that does wait can be served.
     pub fn spills_as_it_is(&self, pages: u64, room: &Room) -> bool {
         let final_merge_takes_all = self.maps as usize <= self.final_fan_in(room, &self.map_shape);
         pages > room.data_capacity / 4 / self.page_bytes
             || (pages > 4 && final_merge_takes_all && !self.has_combiner)
     }
 
-    /// How many map outputs of this shape a reduce can read in one pass. If that is not all of its
-    /// maps, the others need room too.
+    /// How many map outputs of this shape a reduce can read in one pass. If not all maps fit, the
+    /// number is halved to leave room for the staged ones.
     pub fn one_pass_inputs(&self, room: &Room, shape: &Shape) -> usize {
         let all_bytes = Self::cursors_bytes(room).saturating_sub(self.run_merge_bytes());
         let most = (all_bytes * 7 / 8 / self.cursor_bytes(shape)) as usize;
@@ -72,12 +73,13 @@ impl Policy {
         if self.maps as usize <= most { most } else { most / 2 }
     }
 
-    /// The least with which a reduce can go on: two runs into one.
+    /// The least memory with which a reduce can make progress: a merge of two runs into one.
     pub fn smallest_merge_bytes(&self) -> u64 {
         2 * self.cursor_bytes(&self.run_shape) + self.run_merge_bytes()
     }
 
-    /// What the narrowest merge needs for an input: two blocks, so that it loads one while it merges another.
+    /// What the narrowest merge needs for an input: two blocks, so that it loads one while it
+    /// merges another.
     pub fn cursor_bytes(&self, shape: &Shape) -> u64 {
         shape.own.bytes(self.page_bytes)
             + shape.block.bytes(self.page_bytes)
@@ -90,7 +92,7 @@ impl Policy {
         self.consumer_bytes() + self.slot_bytes(1)
     }
 
-    /// The same for a merge into a run.
+    /// The least that a merge into a run costs besides its cursors.
     pub(super) fn run_merge_bytes(&self) -> u64 {
         self.merge_bytes() + self.run_writer_bytes + WRITE_PAGES_MIN * self.page_bytes
     }
@@ -100,7 +102,7 @@ impl Policy {
         self.merge_heap_bytes + self.page_bytes
     }
 
-    /// A slab that holds so many finished chunks, and one that is being filled.
+    /// The memory of a slab with `chunks` finished chunks and one that is being filled.
     pub(super) fn slot_bytes(&self, chunks: u64) -> u64 {
         self.slot_heap_bytes + (chunks + 1) * self.page_bytes
     }

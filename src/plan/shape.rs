@@ -10,7 +10,7 @@ pub(crate) struct Weight {
 }
 
 impl Weight {
-    /// More than any merge has to share.
+    /// More than any merge's shared room, so a block of this weight stays in its input's own room.
     pub const UNSHARED: Self = Self { pages: u64::MAX, heap_bytes: u64::MAX };
 
     pub fn bytes(self, page_bytes: u64) -> u64 {
@@ -33,19 +33,19 @@ impl AddAssign for Weight {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Shape {
     pub raw_bytes: u64,
-    /// What spilling it would free.
+    /// The memory that spilling the segment would free.
     pub resident_bytes: u64,
-    /// Some of it is in a file or on a server, so a merge needs pages to read it into.
+    /// Whether any of the segment is in a file or on a server, so that reading it takes pages.
     pub on_disk: bool,
-    /// The kernel's buffer, if it is read from a connection.
+    /// The size of the socket buffer, if the segment is read from a connection.
     pub socket_bytes: u64,
-    /// Whether it would take less memory to read as a run.
+    /// Whether the segment would take less memory to read once rewritten as a run.
     pub is_costly: bool,
-    /// Whether the caller's code makes it as it is read.
+    /// Whether the segment is a supply.
     pub is_supplied: bool,
-    /// What a merge needs to load one block of it at a time.
+    /// The memory that a merge needs to load the segment one block at a time.
     pub own: Weight,
-    /// What each further block holds on to, and how many bytes of records that has.
+    /// The memory that each further block takes, and the bytes of records in a block.
     pub block: Weight,
     pub block_bytes: u64,
 }

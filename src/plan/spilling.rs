@@ -8,14 +8,14 @@ use super::{Kind, Plan, Planner, Room, SegmentId, Shape};
 const REASON: &str = "memory is full";
 
 impl Planner {
-    /// What the maps still to come will want, if they are like those so far.
+    /// The memory that the remaining maps will need, if they are like the maps so far.
     fn expected_bytes(&self) -> u64 {
         let maps_done = self.policy.maps - self.maps_left;
         (self.arrived_bytes / u64::from(maps_done.max(1))).saturating_mul(self.maps_left.into())
     }
 
-    /// How much more memory should be on its way to being free. Once the data has proved too large,
-    /// spills run ahead of the fetcher so that it need not wait; before that, a guess is not enough.
+    /// How much memory to free beyond what running plans will free. After the first spill, spills
+    /// run ahead of the fetcher so that it need not wait. An estimate alone never starts the first.
     pub(super) fn shortfall(&self, room: &Room) -> u64 {
         let ahead =
             if self.has_spilled { self.expected_bytes().min(room.data_capacity / 4) } else { 0 };
@@ -57,7 +57,8 @@ impl Planner {
         shape.on_disk || shape.is_supplied || self.policy.spills_as_it_is(pages, room)
     }
 
-    /// Long runs are few runs, but what is spilled should be little more than the overflow.
+    /// How much to spill in one merge. Larger batches make fewer runs, but little more than the
+    /// overflow should be spilled.
     fn batch_bytes(&self, needed_bytes: u64, room: &Room) -> u64 {
         let overflow_bytes = self.expected_bytes().saturating_sub(room.data + self.freeing_bytes);
         overflow_bytes.clamp(room.data_capacity / 16, room.data_capacity / 2).max(needed_bytes)
@@ -72,7 +73,8 @@ impl Planner {
         self.merge(Kind::MemoryToDisk, REASON, batch, room.work)
     }
 
-    /// Frees enough for the cursor that the segment will need from now on, too.
+    /// Plans to write resident pages as they are: `needed_bytes`, plus enough to pay for the cursor
+    /// that the segment will need once it is on disk.
     fn evict(&self, id: SegmentId, needed_bytes: u64, room: &Room) -> Option<Plan> {
         let page_bytes = self.policy.page_bytes;
         let pages = (room.work / page_bytes / 2).clamp(1, WRITE_PAGES_MAX);

@@ -10,9 +10,9 @@ pub(crate) type SegmentId = u64;
 pub(crate) enum Step {
     Run(Plan),
     Final(FinalPlan),
-    /// Until a map arrives, a merge ends or the budget changes.
+    /// Nothing to do until a map arrives, a merge ends or the budget changes.
     Wait,
-    /// The same, and only the end of another reduce's final merge can help.
+    /// Nothing to do until another reduce's final merge ends.
     Crowded,
     /// This segment's cursor alone would need `size_bytes`, which no merge can ever have.
     TooLarge {
@@ -29,11 +29,11 @@ pub(crate) struct Plan {
     pub inputs: Vec<SegmentId>,
     pub width: Width,
     pub write_pages: u64,
-    /// Whether its run is compressed.
+    /// Whether the output run is compressed.
     pub compresses: bool,
-    /// What to charge.
+    /// The memory to charge for the plan.
     pub total: Weight,
-    /// The resident bytes that it will free.
+    /// The resident bytes that the plan will free.
     pub freed_bytes: u64,
 }
 
@@ -82,7 +82,8 @@ impl Planner {
         let inputs: Vec<_> = candidates.take_while(fits).collect();
         let shapes = || inputs.iter().map(|id| &self.idle[id]);
 
-        // While maps are arriving, half of what is spare stays for the fetcher and for other merges.
+        // While maps are arriving, half of what is spare stays for the fetcher and for other
+        // merges.
         let spare_bytes = if self.maps_left > 0 { spare_bytes / 2 } else { spare_bytes };
         let is_to_disk = kind != Kind::MemoryToMemory;
         let more_writes =
@@ -123,7 +124,7 @@ impl Planner {
         }
     }
 
-    /// The map outputs show how well these records compress.
+    /// Whether runs may be compressed, and the map outputs have compressed by 3 to 2 or better.
     fn compression_pays(&self) -> bool {
         self.policy.compresses_runs && self.raw_bytes / 3 >= self.stored_bytes / 2
     }

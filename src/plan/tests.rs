@@ -107,7 +107,7 @@ impl Rig {
         self.written_bytes += written_bytes;
     }
 
-    /// After the last map. The final merge must take every segment once, and fit.
+    /// Plans up to the final merge, and checks that it takes every segment once and fits.
     fn finish(&mut self) -> FinalPlan {
         self.catch_up();
         let plan = match self.planner.poll_step(&self.account.room()) {
@@ -128,7 +128,8 @@ impl Rig {
     }
 }
 
-/// The fewest bytes that passes of `factor` can write: Huffman's construction, padded with empty runs.
+/// The fewest bytes that passes of `factor` can write: Huffman's construction, padded with empty
+/// runs.
 fn least_written_bytes(sizes: &[u64], factor: usize) -> u64 {
     let mut runs: BinaryHeap<_> = sizes.iter().copied().map(Reverse).collect();
     while !(runs.len() - 1).is_multiple_of(factor - 1) {
@@ -212,7 +213,8 @@ fn never_waits_when_nothing_could_wake_it() {
     }
 }
 
-/// Fetches equal maps of `pages` that add up to `percent` of the room for data. Returns that room too.
+/// Fetches equal maps of `pages` that add up to `percent` of the room for data. Returns that room
+/// too.
 fn fill(percent: u64, pages: u64) -> (Rig, u64) {
     let empty = Rig::new(1024 * MIB, 0, UNLIMITED);
     let capacity_bytes = empty.account.room().data_capacity;

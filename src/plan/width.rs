@@ -15,7 +15,7 @@ pub(crate) struct Width {
     /// How many finished chunks of its worker's output a slab may hold.
     pub chunks: usize,
     pub chunk_bytes: u64,
-    /// For each input on disk.
+    /// The pages to read ahead for each input on disk.
     pub read_ahead_pages: u64,
     /// The room for blocks that the inputs share.
     pub shared: Weight,
@@ -37,8 +37,8 @@ impl Width {
         }
     }
 
-    /// The size for the next slabs, after one of `size_bytes` has made `chunks`. A slab whose chunks
-    /// outnumber its queue would wait for the consumer, and leave its core idle.
+    /// The size for the next slabs, after one of `size_bytes` has made `chunks`. A slab whose
+    /// chunks outnumber its queue would wait for the consumer, and leave its core idle.
     pub fn next_slab_bytes(&self, before_bytes: u64, size_bytes: u64, chunks: u64) -> u64 {
         let fitting_bytes = match chunks {
             0 | 1 => u64::MAX,
@@ -59,7 +59,8 @@ pub(super) struct Demand {
     own: Weight,
     /// One more block of each input.
     second: Weight,
-    /// For each input that can need more than two: its length in blocks, and what one of those holds on to.
+    /// For each input that may hold more than two blocks: its length in blocks, and the memory of
+    /// one block.
     blocks: Vec<(f32, Weight)>,
     is_any_costly: bool,
     pub is_any_supplied: bool,
@@ -93,15 +94,16 @@ impl Policy {
     pub(super) fn width(&self, demand: &Demand, spare_bytes: u64) -> Width {
         let Demand { inputs, readers, raw_bytes, .. } = *demand;
         let (page_bytes, threads) = (self.page_bytes, self.threads as u64);
-        // A slab starts with a search and cache misses in each input, so each should give it a good part
-        // of a page.
+        // A slab starts with a search and cache misses in each input, so each should give it a good
+        // part of a page.
         let wanted_bytes = (inputs * page_bytes / 4).clamp(8 * page_bytes, 192 * page_bytes);
         let wanted_bytes = self.slab_bytes.unwrap_or(wanted_bytes);
         let narrowest = self.width_of(demand, 1, wanted_bytes, 1, 0);
         if raw_bytes <= 2 * page_bytes && readers == 0 && !demand.is_any_costly {
             let chunk_bytes =
                 (4 * raw_bytes).next_power_of_two().clamp(page_bytes.min(4096), page_bytes);
-            // Its three chunks are smaller than pages, and its three keys than its inputs.
+            // This merge's three chunks need less than a page each, and its three saved keys cannot
+            // be longer than its inputs.
             let saved_bytes = 3
                 * (page_bytes - chunk_bytes
                     + (self.merge_heap_bytes / 2).saturating_sub(raw_bytes));
@@ -115,7 +117,7 @@ impl Policy {
         }
         let cost =
             |width: &Width| width.total.bytes(page_bytes) - narrowest.total.bytes(page_bytes);
-        // The kernel already reads ahead on a connection.
+        // The operating system already reads ahead on a connection.
         let least_ahead = u64::from(demand.socket_bytes == 0);
         let read_ahead_pages = (READS_AHEAD / readers.max(1))
             .clamp(least_ahead, READ_AHEAD_PAGES_MAX)
@@ -125,8 +127,8 @@ impl Policy {
             self.slab_bytes.unwrap_or(wanted_bytes.min(raw_bytes / (4 * threads)).max(least_bytes));
         // With two slabs for each thread, none idles while the oldest slab is being consumed.
         let all_slots = (2 * threads).min(raw_bytes.div_ceil(full_bytes).max(2));
-        // The room for output goes first, since a worker that needs it makes slabs smaller by itself. Then
-        // slabs shrink to a quarter, and then their number does.
+        // Give up output chunks first, since slabs shrink by themselves if a worker runs short of
+        // them. Then shrink slabs to a quarter, and then reduce their number.
         let smaller = [(1, 1), (1, 2), (1, 4), (2, 4), (4, 4)].map(|parts| (all_slots, parts));
         let fewer = std::iter::successors(Some(all_slots), |slots| {
             Some(slots * 3 / 4).filter(|&slots| slots > 1)
@@ -136,7 +138,8 @@ impl Policy {
             .map(|(slots, (slab_part, output_part))| {
                 let (slab_bytes, chunks) =
                     (full_bytes / slab_part, full_bytes / output_part / page_bytes + 1);
-                // A fold makes no chunks.
+                // The caller sets the slab size for a fold, which makes no chunks, so few are
+                // needed.
                 let chunks = if self.slab_bytes.is_some() { chunks.min(4) } else { chunks };
                 self.width_of(demand, slots, slab_bytes.max(least_bytes), chunks, read_ahead_pages)
             })
@@ -151,7 +154,7 @@ impl Policy {
         widest.bytes(self.page_bytes) - narrowest.bytes(self.page_bytes)
     }
 
-    /// Below this, starting a slab costs more than another core gains.
+    /// The smallest slab. Below this size, starting a slab costs more than another core gains.
     fn slab_bytes_min(&self, inputs: u64) -> u64 {
         (inputs * self.page_bytes / 16).clamp(self.page_bytes, 32 * self.page_bytes)
     }
@@ -164,8 +167,8 @@ impl Policy {
         chunks: u64,
         read_ahead_pages: u64,
     ) -> Width {
-        // Blocks are held by the slabs in flight, and loaded for two more. Each input's second block
-        // covers some of that, and is all that a merge of one slab at a time has.
+        // Blocks are held by the slabs in flight, and loaded for two more. Each input's second
+        // block covers some of that, and is all that a merge of one slab at a time has.
         let held_bytes = if slots == 1 { 0 } else { (slots + 2) * slab_bytes };
         let held_share = (held_bytes as f32 / demand.raw_bytes as f32).min(1.0);
         let blocks = if slots == 1 { &[][..] } else { &demand.blocks };
