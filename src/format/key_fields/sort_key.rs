@@ -133,7 +133,13 @@ fn append_number(range: Range<'_>, out: &mut Vec<u8>) -> bool {
     out.extend_from_slice(digits);
 
     let is_negative_zero = range.first == b'-' && !is_negative;
-    let is_plain = if fraction.is_empty() {
+    let compound = compound_fraction(rest);
+    let is_plain = if let Some(compound) = compound {
+        out.push(1);
+        out.extend(compound.iter().map(|&byte| if byte.is_ascii_digit() { byte } else { 1 }));
+        out.push(0);
+        false
+    } else if fraction.is_empty() {
         // Java breaks a tie by the next byte or, at the end of the range, by the range's first
         // byte. It finds a fraction of zero equal to anything, so such a number gets the byte that
         // it would have without the fraction.
@@ -152,10 +158,21 @@ fn append_number(range: Range<'_>, out: &mut Vec<u8>) -> bool {
         out.push(0);
         rest[1..].iter().all(u8::is_ascii_digit)
     };
-    if is_negative {
+    if is_negative || (is_negative_zero && compound.is_some()) {
         invert(&mut out[start..]);
     }
     is_plain
+}
+
+/// The fraction of a number such as `10.1.2` or `1.5E-4`, whose digits resume after another byte.
+/// Java compares on past such bytes if both numbers have them, and ranks them below any digit.
+fn compound_fraction(rest: &[u8]) -> Option<&[u8]> {
+    let fraction = rest.strip_prefix(b".")?;
+    let first_other = fraction.iter().position(|byte| !byte.is_ascii_digit())?;
+    let last_digit =
+        fraction.iter().rposition(u8::is_ascii_digit).filter(|&at| at > first_other)?;
+    let zeros = fraction.iter().rev().take_while(|&&byte| byte == b'0').count();
+    Some(&fraction[..last_digit + 1 - zeros])
 }
 
 fn invert(bytes: &mut [u8]) {
@@ -166,6 +183,28 @@ fn invert(bytes: &mut [u8]) {
 mod tests {
     use super::*;
     use crate::format::Writable;
+
+    #[test]
+    fn numbers_of_several_parts_have_the_comparators_order() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let order = Arc::new(KeyFields::parse("-k1,1n -k2,2", b",").unwrap());
+        let mut sort_keys = SortKeys::new(Arc::clone(&order));
+        for pattern in ["#.#.#.#,#", "#.#E-#,#", "-1#.#.#,#", "#.# #kg,#", "-0.#.#,#"] {
+            let entries = Vec::from_iter((0..200).map(|_| {
+                let mut text = pattern.to_owned();
+                while text.contains('#') {
+                    text = text.replacen('#', ["0", "1", "10", "12"][rng.usize(..4)], 1);
+                }
+                let (mut key, mut sort_key) = (Vec::new(), Vec::new());
+                Writable::Text.serialize(text.as_bytes(), &mut key);
+                sort_keys.append(&key, &mut sort_key, usize::MAX);
+                (text, key, sort_key)
+            }));
+            for (a, b) in entries.iter().flat_map(|a| entries.iter().map(move |b| (a, b))) {
+                assert_eq!(a.2.cmp(&b.2), order.compare(&a.1, &b.1), "{} {}", a.0, b.0);
+            }
+        }
+    }
 
     #[test]
     fn sort_keys_agree_with_the_comparator_wherever_it_is_sure() {
