@@ -283,7 +283,7 @@ fn the_users_own_job_and_text_files_are_measured() {
 fn a_report_of_the_first_release_is_a_baseline_and_a_slowdown_can_fail() {
     let sandbox = Sandbox::new();
     let released: Value =
-        serde_json::from_str(include_str!("fixtures/bench-report-1.json")).unwrap();
+        serde_json::from_str(include_str!("fixtures/release-0.1.0/bench.json")).unwrap();
     let with_times = |wall_s: f64| {
         let mut baseline = released.clone();
         let runs = baseline["results"][0]["runs"].as_array_mut().unwrap();

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::workload::Shape;
 use crate::format::{Codec, MapOutputWriter};
 use crate::job::digest::Totals;
-use crate::job::runner::{Plan, Tuning, Work};
+use crate::job::runner::{JobPlan, Tuning, Work};
 use crate::job::set;
 use crate::job::units::MIB;
 use crate::job::{JobDir, MANIFEST_FILE, Overrides, SECRET_FILE};
@@ -67,7 +67,7 @@ impl Offer {
     }
 
     /// A reduce of the offered job.
-    pub fn plan(&self, token: &str, work: &Work) -> Result<Plan> {
+    pub fn plan(&self, token: &str, work: &Work) -> Result<JobPlan> {
         let dir = tempfile::tempdir()?;
         fs::write(dir.path().join(MANIFEST_FILE), &self.manifest)?;
         fs::write(dir.path().join(SECRET_FILE), token)?;
@@ -77,6 +77,6 @@ impl Offer {
             job.partitions()? as usize == self.totals.len(),
             "the server's offer contradicts itself"
         );
-        Plan::new(job, work)
+        JobPlan::new(job, work)
     }
 }

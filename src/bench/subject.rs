@@ -10,7 +10,7 @@ use super::workload::{Shape, name_of};
 use crate::job::JobDir;
 use crate::job::error::usage;
 use crate::job::interrupt::Interrupt;
-use crate::job::runner::{self, Observer, Passes, Plan, Servers, Tuning, Work};
+use crate::job::runner::{self, JobPlan, Observer, Passes, Servers, Tuning, Work};
 use crate::job::units::MIB;
 use crate::{Node, lines};
 
@@ -28,7 +28,7 @@ pub struct Subject {
 }
 
 enum Task {
-    Reduce(Box<Plan>),
+    Reduce(Box<JobPlan>),
     Sort(lines::Work),
 }
 
@@ -53,7 +53,7 @@ impl Subject {
     pub fn job(job: JobDir, work: &Work) -> Result<Self> {
         let sizes = job.maps.list.iter().map(|map| job.maps.files(map).data.metadata());
         let bytes = sizes.map(|file| file.map(|file| file.len())).sum::<io::Result<u64>>();
-        let plan = Plan::new(job, &discarding(work))?;
+        let plan = JobPlan::new(job, &discarding(work))?;
         let shape = Shape {
             name: "job".into(),
             source: Some(plan.job.dir.display().to_string()),
@@ -67,7 +67,7 @@ impl Subject {
         Ok(Self::of_plan(plan, work, shape, Vec::new()))
     }
 
-    fn of_plan(plan: Plan, work: &Work, shape: Shape, offers: Vec<Offer>) -> Self {
+    fn of_plan(plan: JobPlan, work: &Work, shape: Shape, offers: Vec<Offer>) -> Self {
         let reducer = work.pipe.clone().or(plan.reducer.name().map(name_of)).unwrap_or_default();
         Self { task: Task::Reduce(plan.into()), shape, reducer, offers }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use crc32fast::Hasher;
 
+use super::one_pass::CODEC_HEAD_BYTES;
 use super::{Arrival, Intake};
 use crate::error::{Damage, Error, Result};
 use crate::format::{CIPHER_PREFIX_BYTES, Codec, Decoder, IndexEntry, KeyStream, ifile};
@@ -169,7 +170,7 @@ impl Landing {
         match self.page.take() {
             Some(page) if page.len() < page.capacity() => return Ok(page),
             Some(full) => {
-                self.head.get_or_insert_with(|| full.as_ref()[..32].to_vec());
+                self.head.get_or_insert_with(|| full.as_ref()[..CODEC_HEAD_BYTES].to_vec());
                 let checksum = self.end_page();
                 self.spool.put(full, Some(checksum))?;
             }
@@ -242,7 +243,7 @@ impl Landing {
         if is_empty {
             return Ok(lengths.arrival(map, codec, &[], VecDeque::new()));
         }
-        let head = page.as_ref()[..page.len().min(32)].to_vec();
+        let head = page.as_ref()[..page.len().min(CODEC_HEAD_BYTES)].to_vec();
         let pieces = match meter.wait(Wait::Pages, pack(page.as_ref(), &intake)).await {
             Some(slices) => slices.into_iter().map(Piece::Page).collect(),
             None => {

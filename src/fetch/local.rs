@@ -17,7 +17,7 @@ use futures_lite::future::yield_now;
 use tracing::Instrument;
 
 use super::landing::{CHECKSUM_BYTES, LENGTH_BYTES_MAX, Lengths};
-use super::one_pass::HEAD_BYTES;
+use super::one_pass::CODEC_HEAD_BYTES;
 use super::{Arrival, Feed, Intake, Landing, Refusal};
 use crate::error::{Damage, Error, Result};
 use crate::format::index::IndexFile;
@@ -148,7 +148,7 @@ impl Loader<'_> {
         })?;
 
         let Intake { gate, policy, account, rules, .. } = &*self.intake;
-        let mut head = [0; HEAD_BYTES];
+        let mut head = [0; CODEC_HEAD_BYTES];
         let considered = gate.consider(body_bytes, false, policy, || account.room());
         if considered.is_ok() && rules.codec != Codec::None {
             file.file.read_exact_at(&mut head, entry.offset).map_err(unreadable)?;

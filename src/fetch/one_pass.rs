@@ -15,7 +15,7 @@ use crate::plan::Policy;
 use crate::report::Staged;
 
 /// How many leading bytes of a map output are needed to size its decoder.
-pub(super) const HEAD_BYTES: usize = 32;
+pub(super) const CODEC_HEAD_BYTES: usize = 32;
 
 /// The socket buffers of one reduce add up to this at most: what 200 Gbit/s has in flight over 20
 /// ms.
@@ -61,19 +61,19 @@ pub(super) struct Pass {
     /// What the kernel may buffer for its connection.
     #[cfg_attr(not(feature = "net"), expect(dead_code))]
     pub socket_bytes: u64,
-    pub place: Place,
+    pub place: Admission,
 }
 
-pub(super) struct Place(Option<Arc<AtomicUsize>>);
+pub(super) struct Admission(Option<Arc<AtomicUsize>>);
 
-impl Place {
+impl Admission {
     /// Keeps the place taken permanently, because the map output goes to the planner.
     pub fn keep(mut self) {
         self.0 = None;
     }
 }
 
-impl Drop for Place {
+impl Drop for Admission {
     fn drop(&mut self) {
         self.0.iter().for_each(|admitted| _ = admitted.fetch_sub(1, Relaxed));
     }
@@ -99,7 +99,7 @@ impl Gate {
         let small_bytes = match self.mode {
             OnePass::Never => return Err(Staged::NotAsked),
             OnePass::Auto => 2 * page_bytes + least_socket_bytes,
-            OnePass::Always => HEAD_BYTES as u64,
+            OnePass::Always => CODEC_HEAD_BYTES as u64,
         };
         if body_bytes <= small_bytes {
             return Err(self.refuse(Staged::Small));
@@ -131,7 +131,7 @@ impl Gate {
         shape.socket_bytes = socket_bytes;
         shape.own.heap_bytes += codec.state_bytes(head) as u64;
         let before = self.admitted.fetch_add(1, Relaxed);
-        let place = Place(Some(Arc::clone(&self.admitted)));
+        let place = Admission(Some(Arc::clone(&self.admitted)));
         if before >= policy.one_pass_inputs(room, &shape) {
             return Err(self.refuse(Staged::Memory));
         }

@@ -9,7 +9,7 @@ use futures_lite::{AsyncRead, AsyncReadExt};
 
 use super::draft::{Draft, Drafts};
 use super::landing::{CHECKSUM_BYTES, DECODED_BYTES_MAX, Lengths, decode_small};
-use super::one_pass::HEAD_BYTES;
+use super::one_pass::CODEC_HEAD_BYTES;
 use super::{Feed, Refusal};
 use crate::error::{Damage, Error, Result};
 use crate::format::{CIPHER_PREFIX_BYTES, Codec, ifile};
@@ -230,7 +230,7 @@ pub(crate) async fn read_from(
             reader.read_exact(&mut buffer).await.map_err(unreadable)?;
             key_stream.iter_mut().for_each(|decrypt| decrypt(&mut buffer));
             hasher.update(&buffer);
-            head.extend(buffer.iter().take(HEAD_BYTES - head.len()));
+            head.extend(buffer.iter().take(CODEC_HEAD_BYTES - head.len()));
             left_bytes -= buffer.len() as u64;
             if left_bytes == 0 {
                 break;

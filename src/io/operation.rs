@@ -12,7 +12,7 @@ use futures_channel::oneshot;
 
 use super::DiskFile;
 use super::queue::{self, Consumer, Producer};
-use super::scratch::Slot;
+use super::scratch::ScratchSlot;
 use crate::error::Error;
 use crate::memory::Page;
 use crate::report::{Latency, Metrics};
@@ -20,9 +20,9 @@ use crate::report::{Latency, Metrics};
 /// What an operation does.
 pub(super) enum Action {
     /// Writes the page to scratch, followed by its checksum, which may be known already.
-    Write(Slot, Option<u32>),
+    Write(ScratchSlot, Option<u32>),
     /// Reads `page.len()` bytes back, and verifies them.
-    Read(Slot),
+    Read(ScratchSlot),
     /// Reads `page.len()` bytes at an offset of an input file.
     ReadInput(Arc<DiskFile>, u64),
 }
@@ -37,7 +37,7 @@ pub(super) enum Outcome {
     Broken(Box<Error>),
 }
 
-pub(super) type Reply = oneshot::Receiver<Outcome>;
+pub(super) type Completion = oneshot::Receiver<Outcome>;
 
 /// Where operations are sent. Each holds a page, so the arena bounds the queue.
 #[derive(Clone)]
@@ -63,7 +63,7 @@ impl Disk {
     }
 
     /// The reply is cancelled if the node has shut down.
-    pub(super) fn submit(&self, action: Action, page: Page) -> Reply {
+    pub(super) fn submit(&self, action: Action, page: Page) -> Completion {
         let (reply, receiver) = oneshot::channel();
         self.metrics.io_queue_depth.add(1);
         self.queue.send(Operation { action, page, done_bytes: 0, since: Instant::now(), reply });

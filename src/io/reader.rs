@@ -12,8 +12,8 @@ use bytes::Bytes;
 use crc32fast::Hasher;
 use futures_lite::FutureExt;
 
-use super::operation::{Action, Outcome, Reply, no_reply};
-use super::scratch::Slot;
+use super::operation::{Action, Completion, Outcome, no_reply};
+use super::scratch::ScratchSlot;
 use super::stream::Stream;
 use super::{Disk, DiskFile, Pulled};
 use crate::error::{Damage, Error, Result};
@@ -26,7 +26,7 @@ pub(crate) enum Piece {
     /// In a buffer that the caller handed over.
     Buffer(Bytes),
     /// Consecutive pages on scratch that hold `page_len` bytes each.
-    Scratch { first: Slot, page_len: usize, pages: u64 },
+    Scratch { first: ScratchSlot, page_len: usize, pages: u64 },
     /// Left in a local map output.
     File(Box<FileRange>),
     /// Still on its server, behind an open connection.
@@ -153,7 +153,7 @@ pub(crate) struct Reader {
     /// The pieces that have not been returned yet.
     pieces: VecDeque<Piece>,
     /// Reads of the next pages that are on disk, in order.
-    reads: VecDeque<Reply>,
+    reads: VecDeque<Completion>,
     /// Where the next read starts: a number of pieces from the back, and a page in that piece.
     ahead: (usize, u64),
     pool: PagePool,
@@ -262,7 +262,7 @@ impl Reader {
             (_, Outcome::Broken(error)) => Err(*error),
             (Piece::Scratch { first, .. }, Outcome::Failed(cause, _)) => Err(first.error(cause)),
             (Piece::File(range), Outcome::Failed(cause, _)) => Err(range.error(cause)),
-            _ => unreachable!("only pieces on disk are read"),
+            _ => unreachable!("a piece in memory needs no read"),
         }
     }
 

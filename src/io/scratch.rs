@@ -172,12 +172,12 @@ impl Drop for Extent {
 
 /// The location of one page on scratch.
 #[derive(Clone)]
-pub(crate) struct Slot {
+pub(crate) struct ScratchSlot {
     extent: Arc<Extent>,
     index: u64,
 }
 
-impl Slot {
+impl ScratchSlot {
     pub(super) fn first(extent: Arc<Extent>) -> Self {
         Self { extent, index: 0 }
     }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_lite::future::poll_once;
 
-use super::operation::{Action, Outcome, Reply, no_reply};
-use super::scratch::Slot;
+use super::operation::{Action, Completion, Outcome, no_reply};
+use super::scratch::ScratchSlot;
 use super::{FileRange, Piece, Scratch};
 use crate::error::Result;
 use crate::memory::{Account, Charge, Packer, Page, PagePool, Use};
@@ -50,8 +50,8 @@ pub(crate) struct Spool {
     put_bytes: u64,
     /// The page that [`write`](Self::write) is filling.
     open: Option<Page>,
-    next_slot: Option<Slot>,
-    writing: VecDeque<(Slot, usize, Reply)>,
+    next_slot: Option<ScratchSlot>,
+    writing: VecDeque<(ScratchSlot, usize, Completion)>,
     pieces: VecDeque<Piece>,
 }
 
@@ -155,7 +155,7 @@ impl Spool {
             None => {
                 let left_bytes =
                     self.expected_bytes.checked_sub(self.put_bytes).unwrap_or(self.put_bytes / 4);
-                Slot::first(self.scratch.allocate(left_bytes.div_ceil(capacity), &[])?)
+                ScratchSlot::first(self.scratch.allocate(left_bytes.div_ceil(capacity), &[])?)
             }
         };
         self.next_slot = slot.after(1);
@@ -214,7 +214,7 @@ impl Spool {
             if tried.len() == self.scratch.volumes() {
                 return Err(slot.error(cause));
             }
-            slot = Slot::first(self.scratch.allocate(1, &tried)?);
+            slot = ScratchSlot::first(self.scratch.allocate(1, &tried)?);
             let reply = slot.disk().submit(Action::Write(slot.clone(), None), page);
             outcome = self.meter.wait(Wait::Disk, reply).await.ok();
         }

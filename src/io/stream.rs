@@ -7,7 +7,7 @@
 use futures_channel::oneshot;
 
 use super::Piece;
-use super::operation::{Outcome, Reply};
+use super::operation::{Completion, Outcome};
 use crate::error::Result;
 use crate::memory::Page;
 use crate::task::queue::{self, Receiver, Sender};
@@ -31,7 +31,7 @@ impl Stream {
     }
 
     /// Asks for the page that is `index` pages beyond the next, and says whether it is the last.
-    pub(super) fn request(&self, index: u64, mut page: Page) -> (Reply, bool) {
+    pub(super) fn request(&self, index: u64, mut page: Page) -> (Completion, bool) {
         // The last page needs room for the map output's checksum.
         let page_len = (page.capacity() - size_of::<u32>()) as u64;
         let left_bytes = self.left_bytes - index * page_len;

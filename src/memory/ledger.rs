@@ -234,8 +234,8 @@ impl Ledger {
     }
 
     /// The bytes that are free on an empty node.
-    pub(super) fn pool(&self) -> i64 {
-        self.limits.pool_bytes(self.memory_bytes)
+    pub(super) fn shared_bytes(&self) -> i64 {
+        self.limits.shared_bytes(self.memory_bytes)
     }
 
     fn unpinned(&self) -> i64 {
@@ -245,7 +245,7 @@ impl Ledger {
     /// The bytes that would be left once the reduces summed in `others` had spilled all they can.
     pub(super) fn unpinned_beside(&self, others: &Totals) -> i64 {
         let [record_reserve, ..] = self.limits.reserves(self.memory_bytes);
-        self.pool()
+        self.shared_bytes()
             - others.held.pinned
             - others.settled_data
             - (others.held.record - record_reserve).max(0)
@@ -267,7 +267,7 @@ impl Ledger {
     /// at least `fillers_min` large reduces are taking in data.
     pub(super) fn ample(&self, fillers_min: i64) -> i64 {
         let Totals { held, large_fillers, .. } = self.totals;
-        self.pool()
+        self.shared_bytes()
             - held.data
             - held.pinned
             - self.floors(large_fillers.max(fillers_min))

@@ -152,7 +152,7 @@ impl Limits {
     }
 
     /// The part of a budget that the reduces share: all but the reserves and `outside_bytes`.
-    pub fn pool_bytes(&self, memory_bytes: u64) -> i64 {
+    pub fn shared_bytes(&self, memory_bytes: u64) -> i64 {
         memory_bytes as i64
             - self.outside_bytes as i64
             - self.reserves(memory_bytes).iter().sum::<i64>()

@@ -42,7 +42,7 @@ pub(crate) struct Room {
 
 impl Ledger {
     pub fn room(&self, id: Id) -> Room {
-        let (held, limits, pool) = (self.holdings[&id], &self.limits, self.pool());
+        let (held, limits, shared_bytes) = (self.holdings[&id], &self.limits, self.shared_bytes());
         let others = self.totals.count(-1, &held, limits);
         let Totals { large_fillers, large_readers, small_bytes, .. } = others;
         let (floor, [_, pass_reserve, _]) =
@@ -53,8 +53,8 @@ impl Ledger {
             true => (self.holdings.len() as i64, 0),
             false => (large_fillers + large_readers + 1, small_bytes),
         };
-        let share = (pool - self.headroom() - small_bytes) / sharers;
-        let unused = pool
+        let share = (shared_bytes - self.headroom() - small_bytes) / sharers;
+        let unused = shared_bytes
             - self.headroom()
             - others.held.data
             - others.held.pinned
@@ -87,7 +87,7 @@ impl Ledger {
             work: bytes(work_due.min(self.free_for(id, Use::Pass))),
             work_due: bytes(work_due),
             work_unfair: bytes(work_unfair),
-            work_ever: bytes(pool + pass_reserve),
+            work_ever: bytes(shared_bytes + pass_reserve),
             work_floor: limits.merge_floor_bytes,
             last: bytes(cursors.min(due - own)),
             last_unfair: bytes(cursors.min(pinnable - own)),
@@ -97,10 +97,10 @@ impl Ledger {
             widening: bytes(if is_shared {
                 unpinned / 3 / (large_readers + 1).pow(2)
             } else {
-                pool / limits.shares as i64
+                shared_bytes / limits.shares as i64
             }),
             record: limits.record_bytes_in(self.memory_bytes)
-                + bytes(pool - self.totals.held.pinned - self.totals.settled_data),
+                + bytes(shared_bytes - self.totals.held.pinned - self.totals.settled_data),
             owed: self.debts().find(|(debtor, _)| *debtor == id).map_or(0, |(_, debt)| debt),
             lacks_transit: self.is_wanted(Use::Transit),
         }

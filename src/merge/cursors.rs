@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::block::{Block, index_of};
 use super::horizon::{unsorted, wrong_type};
 use super::record::Entry;
-use super::scan::{AHEAD_BYTES, SCANNED_LEN, Scanned, Scanner, Span};
+use super::scan::{AHEAD_BYTES, BlockRange, SCANNED_LEN, Scanned, Scanner};
 use crate::error::Result;
 use crate::kernel::{
     Code, Coder, Contender, EXHAUSTED, Heads, Key, Order, Tree, prefetch, prefetch_near, with_coder,
@@ -32,7 +32,7 @@ struct Cursors<'a> {
     /// For each cursor, the code of the entry after the one in the tree. Unlike `scanned`, these
     /// codes fit the L1 cache, so there is no cache miss between one winner and the next.
     upcoming: Vec<Code>,
-    spans: Vec<Span<'a>>,
+    spans: Vec<BlockRange<'a>>,
     /// The position at which each cursor ends.
     ends: Vec<u64>,
     blocks: &'a [Arc<Block>],
@@ -51,7 +51,7 @@ impl<'a> SlabMerge<'a> {
         let mut cursors = Cursors {
             scanned: vec![Scanned::default(); extents.len()],
             upcoming: vec![EXHAUSTED; extents.len()],
-            spans: vec![Span::default(); extents.len()],
+            spans: vec![BlockRange::default(); extents.len()],
             ends: extents.iter().map(|extent| extent.positions.end).collect(),
             blocks,
             scanner,
@@ -173,7 +173,7 @@ impl Cursors<'_> {
         };
         self.scanned[cursor][0] = Entry { code, ..record.entry(block_index, prefix_bytes) };
         let end = (self.ends[cursor].min(block.end()) - block.start) as usize;
-        self.spans[cursor] = Span { bytes: &block.bytes, end, is_run: block.map.is_none() };
+        self.spans[cursor] = BlockRange { bytes: &block.bytes, end, is_run: block.map.is_none() };
         Ok(Contender { code, head: cursor * SCANNED_LEN })
     }
 }

@@ -25,7 +25,7 @@ pub(super) struct Scanner {
 
 /// The part of a block that a cursor is in.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Span<'a> {
+pub(super) struct BlockRange<'a> {
     /// The whole block, since wide loads run on past a key.
     pub bytes: &'a [u8],
     /// The offset in `bytes` at which the slab's records end.
@@ -39,7 +39,7 @@ impl Scanner {
     #[inline(always)]
     pub fn scan(
         &self,
-        span: &Span<'_>,
+        span: &BlockRange<'_>,
         entries: &mut Scanned,
         last: usize,
         coder: &impl Coder,
@@ -63,7 +63,7 @@ impl Scanner {
     #[inline(always)]
     fn scan_tagged<const TAG_BYTES: usize>(
         &self,
-        span: &Span<'_>,
+        span: &BlockRange<'_>,
         entries: &mut Scanned,
         last: usize,
         coder: &impl Coder,
@@ -121,7 +121,7 @@ impl Scanner {
     #[inline(always)]
     fn fold<const TAG_BYTES: usize>(
         &self,
-        span: &Span<'_>,
+        span: &BlockRange<'_>,
         entry: &mut Entry,
         vectors: Vectors,
     ) -> u8 {

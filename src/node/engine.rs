@@ -9,7 +9,7 @@ use futures_channel::oneshot;
 use parking_lot::Mutex;
 
 use super::driver::{Queued, Stages};
-use super::inputs::Sources;
+use super::inputs::InputStages;
 use super::janitor::Janitor;
 use super::{Inputs, Job, Sorter};
 use crate::error::{Error, Result};
@@ -25,7 +25,7 @@ use crate::reduce::groups::Groups;
 #[cfg(feature = "net")]
 use crate::report::Meter;
 use crate::report::{Metrics, StageName, Tally};
-use crate::sort::Staging;
+use crate::sort::ChunkSet;
 use crate::supply::Nesting;
 use crate::task::{RunQueue, Signal, Stage, queue};
 
@@ -49,7 +49,7 @@ pub(crate) struct Engine {
     limits: Limits,
     plan: Stage,
     pub(super) stages: Stages,
-    sources: Sources,
+    sources: InputStages,
     reduces: Mutex<Vec<Weak<Signal>>>,
     /// Dropping these ends the janitor.
     _janitor: (Arc<mpsc::SyncSender<()>>, mpsc::Sender<()>),
@@ -96,7 +96,7 @@ impl Engine {
             limits.threads.min(limits.openings_max() * limits.shares),
             Meter::new(&metrics, StageName::Fetch),
         );
-        let sources = Sources {
+        let sources = InputStages {
             load,
             disks: disks.into(),
             descriptors: Arc::new(Semaphore::new(descriptors)),
@@ -150,7 +150,7 @@ impl Engine {
         let rules = if is_partitioned { rules.partitioned() } else { rules };
         let (Started { feed, count, rules, tally }, groups) =
             self.start(job, rules, None, if_full)?;
-        Sorter::new(Staging::start(feed, count, rules, tally, self.stages.memory.clone()), groups)
+        Sorter::new(ChunkSet::start(feed, count, rules, tally, self.stages.memory.clone()), groups)
     }
 
     fn start(

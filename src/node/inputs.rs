@@ -25,7 +25,7 @@ use crate::task::{ReaderTasks, Stage};
 
 /// The stages and resources that bring in a reduce's map outputs.
 #[derive(Clone)]
-pub(super) struct Sources {
+pub(super) struct InputStages {
     pub load: Stage,
     /// The I/O queues for local files that are merged in place.
     pub disks: Arc<[Disk]>,
@@ -48,7 +48,7 @@ pub struct Inputs {
     count: Arc<OnceCell<u32>>,
     limits: Limits,
     feed: Feed,
-    sources: Sources,
+    sources: InputStages,
     local: Channel<(u32, Local)>,
     loaders: AtomicUsize,
     drafts: Arc<Drafts>,
@@ -63,7 +63,7 @@ impl Inputs {
         count: Arc<OnceCell<u32>>,
         limits: Limits,
         feed: Feed,
-        sources: Sources,
+        sources: InputStages,
         reader_tasks: Weak<ReaderTasks>,
     ) -> Self {
         Self {
@@ -200,7 +200,7 @@ impl Inputs {
         let (queue, sources) = &self.local;
         queue.try_send((map, source)).expect("the queue is unbounded and open");
         if self.loaders.fetch_add(1, Relaxed) < self.limits.threads.min(self.limits.streams_max()) {
-            let Sources { load, disks, descriptors, .. } = &self.sources;
+            let InputStages { load, disks, descriptors, .. } = &self.sources;
             load.spawn(fetch::load_all(
                 sources.clone(),
                 self.feed.clone(),

@@ -8,7 +8,7 @@ use futures_lite::future::block_on;
 use crate::error::Result;
 use crate::reduce::control::Control;
 use crate::reduce::groups::Groups;
-use crate::sort::{SortWriter, Staging};
+use crate::sort::{ChunkSet, SortWriter};
 
 /// Takes records in any order, and gives them back sorted. Made by
 /// [`Node::sort`](crate::Node::sort).
@@ -37,11 +37,11 @@ pub struct Sorter {
     // Dropped first, so that the sort ends as cancelled and not as unfinished.
     groups: Groups,
     writer: SortWriter,
-    staging: Arc<Staging>,
+    staging: Arc<ChunkSet>,
 }
 
 impl Sorter {
-    pub(super) fn new(staging: Arc<Staging>, groups: Groups) -> Result<Self> {
+    pub(super) fn new(staging: Arc<ChunkSet>, groups: Groups) -> Result<Self> {
         Ok(Self { groups, writer: SortWriter::new(&staging)?, staging })
     }
 

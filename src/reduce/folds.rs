@@ -11,8 +11,8 @@ use std::task::{Context, Poll, ready};
 use futures_lite::future::block_on;
 
 use super::control::Control;
-use super::feed::{Feed, Output};
 use super::groups::Groups;
+use super::slab_stream::{Output, SlabStream};
 use crate::error::Error;
 use crate::merge::{Collect, Part, REPEATS_MAX, Record, Records, Worker};
 
@@ -56,7 +56,7 @@ impl Groups {
             let state = state.get_or_insert_with(&new);
             records.try_for_each(|record| fold(state, record))
         });
-        Folds { groups: self, fold, feed: None, open: None, has_ended: false }
+        Folds { groups: self, fold, slabs: None, open: None, has_ended: false }
     }
 }
 
@@ -66,7 +66,7 @@ impl Groups {
 pub struct Folds<S: Send + 'static, E: From<Error> + Send + 'static> {
     groups: Groups,
     fold: Fold<S, E>,
-    feed: Option<Feed<Folder<S, E>>>,
+    slabs: Option<SlabStream<Folder<S, E>>>,
     /// The latest state, held back because its last group may continue in the next slab.
     open: Option<S>,
     has_ended: bool,
@@ -81,7 +81,7 @@ impl<S: Send + 'static, E: From<Error> + Send + 'static> Folds<S, E> {
         let next = poll_fn(|cx| self.poll_next(cx)).await;
         if next.is_err() {
             self.groups.control().cancel();
-            (self.feed, self.open, self.has_ended) = (None, None, true);
+            (self.slabs, self.open, self.has_ended) = (None, None, true);
         }
         next.transpose()
     }
@@ -92,18 +92,18 @@ impl<S: Send + 'static, E: From<Error> + Send + 'static> Folds<S, E> {
     }
 
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<S>, E>> {
-        if self.feed.is_none() {
+        if self.slabs.is_none() {
             ready!(self.groups.poll_ready(cx))?;
             let too_late =
                 || Error::Invalid("fold_ranges must come before any record is read".into());
             let merge = self.groups.take_merge().ok_or_else(too_late)?;
             let continuing = Collect::new(merge.opened.chunks());
-            self.feed =
+            self.slabs =
                 Some(merge.start(Folder { fold: Arc::clone(&self.fold), continuing, state: None }));
         }
         loop {
-            let feed = self.feed.as_mut().expect("the merge has started");
-            let closed = match ready!(self.groups.poll_output(feed, cx))? {
+            let slabs = self.slabs.as_mut().expect("the merge has started");
+            let closed = match ready!(self.groups.poll_output(slabs, cx))? {
                 Some(Output::Chunk(state)) => self.open.replace(state),
                 Some(Output::Records(batch)) => {
                     let closed = self.open.take_if(|_| batch.records().first(0).0.starts_group);
@@ -111,7 +111,7 @@ impl<S: Send + 'static, E: From<Error> + Send + 'static> Folds<S, E> {
                     closed
                 }
                 None => {
-                    (self.feed, self.has_ended) = (None, true);
+                    (self.slabs, self.has_ended) = (None, true);
                     return Poll::Ready(Ok(self.open.take()));
                 }
             };

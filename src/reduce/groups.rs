@@ -13,7 +13,7 @@ use futures_lite::FutureExt;
 use futures_lite::future::{block_on, yield_now};
 
 use super::control::Control;
-use super::feed::{Feed, FinalMerge, Next, Output};
+use super::slab_stream::{FinalMerge, Next, Output, SlabStream};
 use crate::error::{Error, Result};
 use crate::merge::{Batch, Chunks, Collect, Record, Records, Worker};
 use crate::report::{Meter, Metrics, Phase, StageName, Tally, Wait};
@@ -55,7 +55,7 @@ pub struct Groups {
 enum State {
     Pending(oneshot::Receiver<FinalMerge>),
     Opened(Box<FinalMerge>),
-    Reading(Box<Feed<Collect>>),
+    Reading(Box<SlabStream<Collect>>),
     Ended,
     Failed,
 }
@@ -216,9 +216,9 @@ impl Groups {
             return self.try_for_each(|record| consume(Item::Record(record)));
         };
         let worker = worker(merge.opened.chunks());
-        let mut feed = merge.start(worker);
+        let mut slabs = merge.start(worker);
         loop {
-            match block_on(poll_fn(|cx| self.poll_output(&mut feed, cx)))? {
+            match block_on(poll_fn(|cx| self.poll_output(&mut slabs, cx)))? {
                 Some(Output::Chunk(chunk)) => consume(Item::Chunk(chunk))?,
                 Some(Output::Records(batch)) => {
                     batch.records().try_for_each(|record| consume(Item::Record(record)))?
@@ -246,13 +246,13 @@ impl Groups {
     /// Polls a merge that has been [taken](Self::take_merge).
     pub(super) fn poll_output<W: Worker>(
         &mut self,
-        feed: &mut Feed<W>,
+        slabs: &mut SlabStream<W>,
         cx: &mut Context<'_>,
     ) -> Poll<Next<W>> {
         // A worker's own error is not the engine's, so it passes through `poll_guarded` inside
         // `Ok`.
         let next =
-            |groups: &mut Self, cx: &mut Context<'_>| match ready!(groups.poll_feed(feed, cx)) {
+            |groups: &mut Self, cx: &mut Context<'_>| match ready!(groups.poll_slabs(slabs, cx)) {
                 Err(_) if groups.control.signal.is_stopped() => Poll::Ready(Err(Error::Cancelled)),
                 output => Poll::Ready(Ok(output)),
             };
@@ -327,14 +327,14 @@ impl Groups {
         }
         self.poll_guarded(cx, |groups, cx| {
             ready!(groups.poll_merge(cx));
-            let mut feed = match std::mem::replace(&mut groups.merge, State::Failed) {
-                State::Reading(feed) => feed,
+            let mut slabs = match std::mem::replace(&mut groups.merge, State::Failed) {
+                State::Reading(slabs) => slabs,
                 State::Opened(merge) => merge.start_collecting().into(),
                 _ => unreachable!("the merge has come, and has not ended"),
             };
-            let output = groups.poll_feed(&mut feed, cx)?;
+            let output = groups.poll_slabs(&mut slabs, cx)?;
             groups.merge =
-                if let Poll::Ready(None) = output { State::Ended } else { State::Reading(feed) };
+                if let Poll::Ready(None) = output { State::Ended } else { State::Reading(slabs) };
             if let Some(Output::Records(batch)) = ready!(output) {
                 (groups.len, groups.batch) = (batch.records().len(), Some(batch));
             }
@@ -343,11 +343,15 @@ impl Groups {
     }
 
     /// Polls the final merge, and records its time and progress.
-    fn poll_feed<W: Worker>(&mut self, feed: &mut Feed<W>, cx: &mut Context<'_>) -> Poll<Next<W>> {
-        let output = self.clock.time(|| feed.poll_next(cx));
+    fn poll_slabs<W: Worker>(
+        &mut self,
+        slabs: &mut SlabStream<W>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Next<W>> {
+        let output = self.clock.time(|| slabs.poll_next(cx));
         let has_ended = matches!(output, Poll::Ready(Ok(None)));
         self.control.tally.update(|progress| {
-            progress.reduced = if has_ended { 1.0 } else { feed.pipeline.share_done() };
+            progress.reduced = if has_ended { 1.0 } else { slabs.pipeline.share_done() };
             progress.phase = if has_ended { Phase::Done } else { Phase::Reducing };
         });
         output

@@ -2,9 +2,9 @@
 
 pub mod builtin;
 pub(crate) mod control;
-mod feed;
 pub(crate) mod folds;
 pub(crate) mod groups;
 pub mod output;
+mod slab_stream;
 
-pub(crate) use feed::FinalMerge;
+pub(crate) use slab_stream::FinalMerge;

@@ -12,8 +12,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::reply::{self, Piece};
-use super::request::{self, Refusal};
+use super::reply::{self, ReplyPart};
+use super::request::{self, ErrorReply};
 use super::{Service, send};
 use crate::format::shuffle::Secret;
 use crate::io::Duplex;
@@ -44,7 +44,7 @@ pub async fn accept(listener: TcpListener, port: u16, service: Arc<Service>, lim
         } else if let Ok(permit) = Arc::clone(&refused).acquire_owned().await {
             service.meter.count(|stats| stats.connections_refused += 1);
             tokio::spawn(async move {
-                let refusal = Refusal::new("429 Too Many Requests", "too many connections");
+                let refusal = ErrorReply::new("429 Too Many Requests", "too many connections");
                 let _ = async { opening.await?.refuse(&refusal).await }.await;
                 drop(permit);
             });
@@ -75,7 +75,7 @@ struct Connection {
 
 /// A reply that is ready to be sent.
 struct Answer {
-    pieces: Vec<Piece>,
+    pieces: Vec<ReplyPart>,
     maps: u64,
     keep_alive: bool,
 }
@@ -128,7 +128,7 @@ impl Connection {
     async fn next_answer(
         &mut self,
         received: &mut Vec<u8>,
-    ) -> io::Result<Option<Result<Answer, Refusal>>> {
+    ) -> io::Result<Option<Result<Answer, ErrorReply>>> {
         loop {
             if let Some(answer) = self.answer(received).transpose() {
                 return Ok(Some(answer));
@@ -140,7 +140,7 @@ impl Connection {
     }
 
     /// Answers the first request in `received`, if it is whole, and removes it.
-    fn answer(&self, received: &mut Vec<u8>) -> Result<Option<Answer>, Refusal> {
+    fn answer(&self, received: &mut Vec<u8>) -> Result<Option<Answer>, ErrorReply> {
         let Some(request) = request::parse(received)? else {
             return Ok(None);
         };
@@ -155,7 +155,7 @@ impl Connection {
         Ok(Some(answer))
     }
 
-    async fn refuse(&mut self, refusal: &Refusal) -> io::Result<()> {
+    async fn refuse(&mut self, refusal: &ErrorReply) -> io::Result<()> {
         tracing::debug!(refusal.status, refusal.reason, "shuffle request refused");
         let farewell = async {
             let stream = self.stream.duplex();

@@ -29,9 +29,9 @@ pub struct Stats {
 }
 
 #[derive(Default)]
-pub struct Meter(Mutex<Stats>);
+pub struct Counters(Mutex<Stats>);
 
-impl Meter {
+impl Counters {
     pub fn read(&self) -> Stats {
         *self.0.lock()
     }

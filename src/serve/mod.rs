@@ -41,7 +41,7 @@ use crate::format::shuffle::HmacAlgorithm;
 use crate::io::Tls;
 use catalog::Catalog;
 pub use catalog::MapFiles;
-use meter::Meter;
+use meter::Counters;
 #[doc(hidden)]
 pub use meter::Stats;
 use pacer::Pacer;
@@ -51,7 +51,7 @@ pub use request::parse as parse_request;
 /// A running server. Dropping it closes its connections and ends its threads.
 pub struct Server {
     address: SocketAddr,
-    meter: Arc<Meter>,
+    meter: Arc<Counters>,
     /// Taken only by `drop`.
     runtime: Option<Runtime>,
 }
@@ -75,7 +75,7 @@ struct Service {
     idle_timeout: Duration,
     stall_timeout: Duration,
     pacer: Option<Pacer>,
-    meter: Arc<Meter>,
+    meter: Arc<Counters>,
 }
 
 impl Server {
@@ -230,7 +230,7 @@ fn listen(address: impl ToSocketAddrs) -> io::Result<std::net::TcpListener> {
     Ok(socket.into())
 }
 
-fn runtime(threads: usize, meter: Arc<Meter>) -> io::Result<Runtime> {
+fn runtime(threads: usize, meter: Arc<Counters>) -> io::Result<Runtime> {
     let started = AtomicUsize::new(0);
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)

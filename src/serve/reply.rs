@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::catalog::Catalog;
-use super::request::{Refusal, Request};
+use super::request::{ErrorReply, Request};
 use crate::format::IndexEntry;
 use crate::format::shuffle::MapHeader;
 
@@ -26,7 +26,7 @@ const COPIED_BYTES_MAX: u64 = 256 << 10;
 const COMMON_HEADERS: &str = "name: mapreduce\r\nversion: 1.0.0\r\n";
 
 /// Bytes from memory, then a range of a file.
-pub struct Piece {
+pub struct ReplyPart {
     pub bytes: Vec<u8>,
     pub file: Option<(PathBuf, IndexEntry)>,
 }
@@ -38,22 +38,23 @@ pub fn map_outputs(
     reply_hash: &str,
     keep_alive: Option<Duration>,
     catalog: &Catalog,
-) -> Result<Vec<Piece>, Refusal> {
+) -> Result<Vec<ReplyPart>, ErrorReply> {
     let mut body = Body::default();
     for map_id in &request.map_ids {
         let added = catalog.find(map_id, request.partition).and_then(|(path, entry)| {
             let added = body.add(map_id, request.partition, path, entry);
             added.map_err(|error| format!("file.out: {error}"))
         });
-        added
-            .map_err(|why| Refusal::new("500 Internal Server Error", format!("{map_id}: {why}")))?;
+        added.map_err(|why| {
+            ErrorReply::new("500 Internal Server Error", format!("{map_id}: {why}"))
+        })?;
     }
     let Body { mut pieces, pending, .. } = body;
     if !pending.is_empty() {
-        pieces.push(Piece { bytes: pending, file: None });
+        pieces.push(ReplyPart { bytes: pending, file: None });
     }
 
-    let length = |piece: &Piece| {
+    let length = |piece: &ReplyPart| {
         piece.bytes.len() as u64 + piece.file.as_ref().map_or(0, |(_, entry)| entry.stored_bytes)
     };
     let length: u64 = pieces.iter().map(length).sum();
@@ -71,7 +72,7 @@ pub fn map_outputs(
 
 #[derive(Default)]
 struct Body {
-    pieces: Vec<Piece>,
+    pieces: Vec<ReplyPart>,
     /// What follows the last of `pieces`.
     pending: Vec<u8>,
     copied_bytes: u64,
@@ -102,7 +103,7 @@ impl Body {
             return Err(truncated());
         }
         let bytes = std::mem::take(&mut self.pending);
-        self.pieces.push(Piece { bytes, file: Some((path, entry)) });
+        self.pieces.push(ReplyPart { bytes, file: Some((path, entry)) });
         Ok(())
     }
 }
@@ -111,7 +112,7 @@ pub fn truncated() -> io::Error {
     io::Error::new(io::ErrorKind::UnexpectedEof, "it is shorter than its index says")
 }
 
-pub fn refusal(Refusal { status, reason }: &Refusal) -> String {
+pub fn refusal(ErrorReply { status, reason }: &ErrorReply) -> String {
     // Hadoop reads `Retry-After` as milliseconds.
     let retry = if status.starts_with("429") { "Retry-After: 1000\r\n" } else { "" };
     format!(

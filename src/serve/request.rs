@@ -27,24 +27,24 @@ pub struct Request<'a> {
 
 /// An error reply.
 #[derive(Debug, PartialEq)]
-pub struct Refusal {
+pub struct ErrorReply {
     /// The code and its phrase.
     pub status: &'static str,
     pub reason: String,
 }
 
-impl Refusal {
+impl ErrorReply {
     pub fn new(status: &'static str, reason: impl Into<String>) -> Self {
         Self { status, reason: reason.into() }
     }
 }
 
-fn bad_request(reason: impl Into<String>) -> Refusal {
-    Refusal::new("400 Bad Request", reason)
+fn bad_request(reason: impl Into<String>) -> ErrorReply {
+    ErrorReply::new("400 Bad Request", reason)
 }
 
 /// Parses the request at the start of `bytes`, or returns `None` if its head is not whole yet.
-pub fn parse(bytes: &[u8]) -> Result<Option<Request<'_>>, Refusal> {
+pub fn parse(bytes: &[u8]) -> Result<Option<Request<'_>>, ErrorReply> {
     let mut headers = [httparse::EMPTY_HEADER; HEADERS_MAX];
     let mut head = httparse::Request::new(&mut headers);
     let head_bytes = match head.parse(&bytes[..bytes.len().min(HEAD_BYTES_MAX)]) {
@@ -57,7 +57,7 @@ pub fn parse(bytes: &[u8]) -> Result<Option<Request<'_>>, Refusal> {
     };
     let header = |name| shuffle::header(head.headers, name);
     if head.method != Some("GET") {
-        return Err(Refusal::new("405 Method Not Allowed", "only GET is served"));
+        return Err(ErrorReply::new("405 Method Not Allowed", "only GET is served"));
     }
     if header("name") != Some("mapreduce") || header("version") != Some("1.0.0") {
         return Err(bad_request("expected the headers `name: mapreduce` and `version: 1.0.0`"));
@@ -95,7 +95,7 @@ impl Request<'_> {
         job_id: &str,
         secret: Secret<'_>,
         port: u16,
-    ) -> Result<String, Refusal> {
+    ) -> Result<String, ErrorReply> {
         let reason = match self.url_hash {
             _ if self.job_id != job_id => "this server does not have that job",
             None => "the request has no UrlHash header",
@@ -106,7 +106,7 @@ impl Request<'_> {
                 "UrlHash is wrong: another secret or HMAC algorithm, or a proxy that changes the port"
             }
         };
-        Err(Refusal::new("401 Unauthorized", reason))
+        Err(ErrorReply::new("401 Unauthorized", reason))
     }
 }
 

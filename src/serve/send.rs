@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Service;
-use super::reply::{self, Piece};
+use super::reply::{self, ReplyPart};
 use crate::io::Duplex;
 
 /// The most that one connection sends before others on its thread get a turn.
@@ -19,8 +19,8 @@ const SEND_BYTES_MAX: u64 = 2 << 20;
 /// TLS cannot send from the page cache, so files pass through a buffer of this size.
 const TLS_BUFFER_BYTES: u64 = 64 << 10;
 
-pub async fn plain(service: &Service, stream: &TcpStream, pieces: &[Piece]) -> io::Result<()> {
-    for Piece { bytes, file } in pieces {
+pub async fn plain(service: &Service, stream: &TcpStream, pieces: &[ReplyPart]) -> io::Result<()> {
+    for ReplyPart { bytes, file } in pieces {
         // A header shares its packet with the segment that follows.
         let flags = libc::MSG_NOSIGNAL | if file.is_some() { libc::MSG_MORE } else { 0 };
         send_all(service, stream, bytes.len() as u64, |done, count| {
@@ -42,10 +42,10 @@ pub async fn plain(service: &Service, stream: &TcpStream, pieces: &[Piece]) -> i
 pub async fn through_tls(
     service: &Service,
     stream: &mut dyn Duplex,
-    pieces: &[Piece],
+    pieces: &[ReplyPart],
 ) -> io::Result<()> {
     let mut buffer = vec![0; slice_bytes(service).min(TLS_BUFFER_BYTES) as usize];
-    for Piece { bytes, file } in pieces {
+    for ReplyPart { bytes, file } in pieces {
         for slice in bytes.chunks(buffer.len()) {
             write(service, stream, slice).await?;
         }

@@ -87,11 +87,11 @@ impl NodeSpec {
     /// What each of so many reduces can have at once, beyond its floors.
     pub fn share_bytes(&self, reduces: usize) -> u64 {
         let limits = &self.limits;
-        let pool_bytes = limits.pool_bytes(self.lowest_bytes()) as u64 * 15 / 16;
-        let pool_bytes = pool_bytes.saturating_sub(
+        let shared_bytes = limits.shared_bytes(self.lowest_bytes()) as u64 * 15 / 16;
+        let shared_bytes = shared_bytes.saturating_sub(
             limits.shares.saturating_sub(reduces) as u64 * limits.smallest_merge_bytes,
         );
-        (pool_bytes / reduces.min(limits.reduces_max) as u64)
+        (shared_bytes / reduces.min(limits.reduces_max) as u64)
             .saturating_sub(limits.work_floor_bytes() + limits.data_floor_bytes())
     }
 }

@@ -15,5 +15,5 @@ mod staging;
 mod workspace;
 mod writer;
 
-pub(crate) use staging::Staging;
+pub(crate) use staging::ChunkSet;
 pub use writer::SortWriter;

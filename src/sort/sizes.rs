@@ -20,7 +20,7 @@ pub(super) struct Sizes {
     /// The size at which a chunk is full.
     pub chunk_pages: u64,
     /// The limit for all chunks that are being filled or sorted.
-    pub staged_pages: u64,
+    pub all_chunks_pages: u64,
     /// The limit for the whole sort.
     pub capacity_pages: u64,
 }
@@ -34,10 +34,15 @@ impl Sizes {
         let floor_pages = pages(limits.data_floor_bytes()) - 1;
         let (capacity_pages, chunks) =
             (pages(room.data_capacity), (limits.threads + writers) as u64);
-        let staged_pages =
+        let all_chunks_pages =
             (capacity_pages / 3).min(chunks * pages(CHUNK_BYTES_MAX)).max(floor_pages);
-        let chunk_pages = (staged_pages / chunks).max(pages(CHUNK_BYTES_MIN).min(staged_pages / 2));
-        Self { chunk_pages: chunk_pages.min(pages(CHUNK_BYTES_MAX)), staged_pages, capacity_pages }
+        let chunk_pages =
+            (all_chunks_pages / chunks).max(pages(CHUNK_BYTES_MIN).min(all_chunks_pages / 2));
+        Self {
+            chunk_pages: chunk_pages.min(pages(CHUNK_BYTES_MAX)),
+            all_chunks_pages,
+            capacity_pages,
+        }
     }
 }
 

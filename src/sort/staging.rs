@@ -28,7 +28,7 @@ use crate::task::Stage;
 const CHUNK_BITS: u32 = 22;
 const WRITERS_MAX: usize = 1 << (u32::BITS - CHUNK_BITS);
 
-pub(crate) struct Staging {
+pub(crate) struct ChunkSet {
     pub(super) feed: Feed,
     pub(super) rules: Arc<Rules>,
     count: Arc<OnceCell<u32>>,
@@ -97,7 +97,7 @@ enum Step {
     },
 }
 
-impl Staging {
+impl ChunkSet {
     /// Chunks are sorted on `stage`. `count` is told the number of runs at the end.
     pub fn start(
         feed: Feed,
@@ -232,7 +232,7 @@ impl Staging {
                 Step::AwaitSpill(claim, sizes) => {
                     let can_succeed = |room: &Room| {
                         let state = self.state.lock();
-                        self.staged_pages(&state) <= self.sizes(room, &state).staged_pages
+                        self.all_chunks_pages(&state) <= self.sizes(room, &state).all_chunks_pages
                     };
                     if let Some(charge) =
                         meter.wait(Wait::Pages, account.data(pages, can_succeed)).await
@@ -251,20 +251,20 @@ impl Staging {
 
     fn next_step(&self, pages: u64, room: &Room, account: &Account) -> Step {
         let mut state = self.state.lock();
-        let (sizes, staged_pages) = (self.sizes(room, &state), self.staged_pages(&state));
+        let (sizes, all_chunks_pages) = (self.sizes(room, &state), self.all_chunks_pages(&state));
         let claim = || {
             self.claims.pages.fetch_add(pages, SeqCst);
             Claim(Arc::clone(&self.claims), pages)
         };
-        if pages > sizes.staged_pages {
+        if pages > sizes.all_chunks_pages {
             return Step::TooLarge;
         }
-        let is_within = staged_pages + pages <= sizes.staged_pages;
+        let is_within = all_chunks_pages + pages <= sizes.all_chunks_pages;
         if is_within && let Some(charge) = account.try_data(pages) {
             return Step::Granted((charge, claim(), sizes));
         }
         state.overflows |=
-            is_within && state.sorting == 0 && staged_pages <= sizes.capacity_pages / 16;
+            is_within && state.sorting == 0 && all_chunks_pages <= sizes.capacity_pages / 16;
         match (is_within && state.overflows, state.sorting) {
             (true, _) => Step::AwaitSpill(claim(), sizes),
             (false, 0) => Step::FreeSome { or_spill: is_within },
@@ -276,7 +276,7 @@ impl Staging {
         Sizes::new(room, &self.rules.limits, state.open_writers)
     }
 
-    fn staged_pages(&self, state: &State) -> u64 {
+    fn all_chunks_pages(&self, state: &State) -> u64 {
         self.claims.pages.load(SeqCst) + state.idle.iter().map(|idle| idle.pages).sum::<u64>()
     }
 

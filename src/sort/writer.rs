@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_lite::future::{block_on, yield_now};
 
 use super::chunk::wrong_type;
-use super::staging::{Slot, Staging};
+use super::staging::{ChunkSet, Slot};
 use crate::error::{Error, Result};
 use crate::format::{SortKeys, Writable, ifile};
 use crate::memory::Page;
@@ -31,11 +31,11 @@ pub struct SortWriter {
     record_bytes_max: u64,
     is_finished: bool,
     slot: Arc<Slot>,
-    staging: Arc<Staging>,
+    staging: Arc<ChunkSet>,
 }
 
 impl SortWriter {
-    pub(crate) fn new(staging: &Arc<Staging>) -> Result<Self> {
+    pub(crate) fn new(staging: &Arc<ChunkSet>) -> Result<Self> {
         let rules = &staging.rules;
         Ok(Self {
             buffer: Vec::with_capacity(rules.limits.page_bytes as usize / 16),
@@ -243,7 +243,7 @@ impl SortWriter {
 }
 
 /// Runs `work` until the sort stops. The caller has no iterator yet, so it gets the error itself.
-async fn guard(staging: &Staging, work: impl Future<Output = Result<()>>) -> Result<()> {
+async fn guard(staging: &ChunkSet, work: impl Future<Output = Result<()>>) -> Result<()> {
     let signal = &staging.feed.signal;
     signal.guard(work).await.ok_or_else(|| signal.take_error())
 }

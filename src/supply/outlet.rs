@@ -20,7 +20,7 @@ const HEADER_BYTES_MAX: usize = 10;
 const TURN: Duration = if cfg!(test) { Duration::MAX } else { Duration::from_millis(1) };
 
 /// An empty buffer, to be filled up to its capacity.
-pub(super) struct Request {
+pub(super) struct EmptyBuffer {
     pub bytes: Vec<u8>,
     /// The largest record that may be shared.
     pub shared_bytes_max: Option<usize>,
@@ -47,12 +47,12 @@ pub struct Outlet {
     share_until: usize,
     opened_at: Instant,
     is_in_push: bool,
-    requests: Receiver<Request>,
+    requests: Receiver<EmptyBuffer>,
     filled: Sender<Filled>,
 }
 
 impl Outlet {
-    pub(super) fn new(requests: Receiver<Request>, filled: Sender<Filled>) -> Self {
+    pub(super) fn new(requests: Receiver<EmptyBuffer>, filled: Sender<Filled>) -> Self {
         Self {
             open: Filled::default(),
             shared_bytes_max: None,
@@ -207,7 +207,7 @@ impl Outlet {
     async fn await_buffer(&mut self) {
         if self.open.bytes.capacity() == 0 {
             // If the merge is gone, the reduce has stopped and will drop the caller's future.
-            let Some(Request { bytes, shared_bytes_max }) = self.requests.recv().await else {
+            let Some(EmptyBuffer { bytes, shared_bytes_max }) = self.requests.recv().await else {
                 return pending().await;
             };
             (self.open.bytes, self.shared_bytes_max, self.opened_at) =

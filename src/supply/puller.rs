@@ -13,7 +13,7 @@ use futures_lite::FutureExt;
 use futures_lite::future::Boxed;
 use parking_lot::Mutex;
 
-use super::outlet::{Filled, Outlet, Request};
+use super::outlet::{EmptyBuffer, Filled, Outlet};
 use super::shared::SharedValues;
 use crate::error::{BoxError, Error, Result};
 use crate::format::ifile;
@@ -58,7 +58,7 @@ impl fmt::Debug for Producer {
 /// An input that the caller's code makes as it is needed: IFile records, and the end marker.
 pub(crate) struct Supply {
     map: u32,
-    requests: Sender<Request>,
+    requests: Sender<EmptyBuffer>,
     filled: Receiver<Filled>,
     success: oneshot::Receiver<()>,
     work_in_place: Mutex<Option<Boxed<Result<()>>>>,
@@ -94,7 +94,8 @@ impl Supply {
     /// Pulls the first bytes, up to `bytes`. If the input ends within them, so does the supply.
     pub async fn head(&mut self, bytes: usize) -> Result<Vec<u8>> {
         let bytes = Vec::with_capacity(bytes - ifile::END.len());
-        let Filled { mut bytes, .. } = self.fill(Request { bytes, shared_bytes_max: None }).await?;
+        let Filled { mut bytes, .. } =
+            self.fill(EmptyBuffer { bytes, shared_bytes_max: None }).await?;
         if self.state == State::Exhausted {
             bytes.extend_from_slice(&ifile::END);
             self.state = State::Ended;
@@ -124,8 +125,9 @@ impl Supply {
             // takes ownership of all its cache lines at once.
             buffer.fill(0);
             buffer.clear();
-            let Filled { bytes, values, .. } =
-                self.fill(Request { bytes: std::mem::take(&mut buffer), shared_bytes_max }).await?;
+            let Filled { bytes, values, .. } = self
+                .fill(EmptyBuffer { bytes: std::mem::take(&mut buffer), shared_bytes_max })
+                .await?;
             if !bytes.is_empty() {
                 *buffer = bytes;
                 return Ok(Some((Bytes::from_owner(buffer), values)));
@@ -136,7 +138,7 @@ impl Supply {
     }
 
     /// Has the producer fill a buffer. The buffer comes back empty only at the end of the input.
-    async fn fill(&mut self, request: Request) -> Result<Filled> {
+    async fn fill(&mut self, request: EmptyBuffer) -> Result<Filled> {
         let Self { map, requests, filled, success, work_in_place, puller, state } = self;
         // Drop the old waker: the work is polled next anyway, and a task that woke itself would
         // wake another thread too.

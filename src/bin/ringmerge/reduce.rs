@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use ringmerge::job::interrupt::Interrupt;
-use ringmerge::job::runner::{Plan, Tuning, Work, run_plan, with_reruns};
+use ringmerge::job::runner::{JobPlan, Tuning, Work, run_plan, with_reruns};
 use ringmerge::job::{JobDir, Overrides};
 
 use crate::reporting::Reporting;
@@ -32,7 +32,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     reporting.verbose |= work.digest && reporting.report.is_none() && !reporting.quiet;
     work.lists_partitions =
         reporting.report.is_some() || reporting.verbose || io::stderr().is_terminal();
-    let plan = Plan::new(JobDir::open(&dir, &overrides)?, &work)?;
+    let plan = JobPlan::new(JobDir::open(&dir, &overrides)?, &work)?;
     if work.pipe.is_none() {
         descriptors::raise_limit();
     }

@@ -19,7 +19,7 @@ use super::session::Session;
 use super::stream::{Origin, Stream};
 use super::{FailureKind, FetchFailure, Shuffle};
 use crate::error::Result;
-use crate::fetch::one_pass::{HEAD_BYTES, Pass};
+use crate::fetch::one_pass::{CODEC_HEAD_BYTES, Pass};
 use crate::fetch::{Arrival, Feed, Gate, Intake, Landing, Lengths, OnePass};
 use crate::io::{self, PageRequests};
 use crate::memory::Use;
@@ -280,7 +280,7 @@ async fn route(
     reader: &mut ReplyReader<'_, impl Socket>,
     body_bytes: u64,
     intake: &Intake,
-) -> Result<Result<(Pass, [u8; HEAD_BYTES]), Staged>, Stop> {
+) -> Result<Result<(Pass, [u8; CODEC_HEAD_BYTES]), Staged>, Stop> {
     let Intake { gate, policy, account, rules, .. } = intake;
     let socket_bytes = match gate.consider(body_bytes, true, policy, || account.room()) {
         Ok(socket_bytes) => socket_bytes,

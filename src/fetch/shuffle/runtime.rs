@@ -245,7 +245,7 @@ impl Socket for Connection {
         let step_bytes =
             owed_bytes.min(LOW_WATER_BYTES).checked_ilog2().map_or(1, |bits| 1 << bits);
         low_water.set(step_bytes);
-        let mut read = pin!(stream.read(Window { page, limit_bytes }));
+        let mut read = pin!(stream.read(RecvBuffer { page, limit_bytes }));
         if let Ok(result) = timeout(*patience, &mut read).await {
             return result;
         }
@@ -294,7 +294,7 @@ impl Socket for Connection {
 }
 
 impl Stream {
-    async fn read(&mut self, mut window: Window) -> (Page, io::Result<()>) {
+    async fn read(&mut self, mut window: RecvBuffer) -> (Page, io::Result<()>) {
         loop {
             let result;
             (result, window) = match self {
@@ -321,12 +321,12 @@ impl Drop for Connection {
 }
 
 /// The start of a page's spare room, as a buffer that the kernel can own.
-struct Window {
+struct RecvBuffer {
     page: Page,
     limit_bytes: usize,
 }
 
-impl Window {
+impl RecvBuffer {
     fn bytes(&mut self) -> &mut [u8] {
         &mut self.page.spare()[..self.limit_bytes]
     }
@@ -334,7 +334,7 @@ impl Window {
 
 // SAFETY: the bytes are in the arena, where they stay while the window moves. None is claimed to be
 // initialized, so nothing is read through `stable_ptr`.
-unsafe impl IoBuf for Window {
+unsafe impl IoBuf for RecvBuffer {
     fn stable_ptr(&self) -> *const u8 {
         self.page.as_ref().as_ptr_range().end
     }
@@ -349,7 +349,7 @@ unsafe impl IoBuf for Window {
 }
 
 // SAFETY: as above, and `bytes` checks that `bytes_total` bytes from there belong to the page.
-unsafe impl IoBufMut for Window {
+unsafe impl IoBufMut for RecvBuffer {
     fn stable_mut_ptr(&mut self) -> *mut u8 {
         self.bytes().as_mut_ptr()
     }

@@ -146,7 +146,7 @@ impl StreamDecoder {
 /// The state of one stream, in the crate that decodes it.
 enum Library {
     Zlib(Box<flate2::Decompress>),
-    Gzip(Box<flate2::bufread::GzDecoder<Feed>>),
+    Gzip(Box<flate2::bufread::GzDecoder<GzipInput>>),
     Bzip2(bzip2::Decoder),
     #[cfg(feature = "zstd")]
     Zstd(super::zstd::Decoder),
@@ -156,7 +156,9 @@ impl Library {
     fn new(codec: Codec) -> io::Result<Self> {
         Ok(match codec {
             Codec::Zlib => Self::Zlib(Box::new(flate2::Decompress::new(true))),
-            Codec::Gzip => Self::Gzip(Box::new(flate2::bufread::GzDecoder::new(Feed::default()))),
+            Codec::Gzip => {
+                Self::Gzip(Box::new(flate2::bufread::GzDecoder::new(GzipInput::default())))
+            }
             Codec::Bzip2 => Self::Bzip2(bzip2::Decoder::default()),
             #[cfg(feature = "zstd")]
             Codec::Zstd => Self::Zstd(super::zstd::Decoder::new()?),
@@ -177,7 +179,7 @@ impl Library {
             }
             Self::Gzip(gzip) => {
                 let offered = &input[..input.len().min(GZIP_FEED_BYTES)];
-                let Feed(feed) = gzip.get_mut();
+                let GzipInput(feed) = gzip.get_mut();
                 feed.clear();
                 feed.reserve_exact(offered.len());
                 feed.extend(offered);
@@ -201,16 +203,16 @@ impl Library {
 /// The input of flate2's gzip decoder, which must own its reader. When empty, it returns
 /// `WouldBlock` instead of end of file.
 #[derive(Default)]
-struct Feed(VecDeque<u8>);
+struct GzipInput(VecDeque<u8>);
 
-impl Read for Feed {
+impl Read for GzipInput {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.fill_buf()?;
         self.0.read(buffer)
     }
 }
 
-impl BufRead for Feed {
+impl BufRead for GzipInput {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if self.0.is_empty() {
             return Err(io::ErrorKind::WouldBlock.into());

@@ -4,7 +4,7 @@ use std::io::ErrorKind::{AlreadyExists, NotADirectory, PermissionDenied, ReadOnl
 
 use anyhow::{Error as Failure, anyhow};
 
-use super::Plan;
+use super::JobPlan;
 use crate::job::error::{Stdout, usage};
 use crate::reduce::builtin::{PipeError, ReducerError};
 use crate::reduce::output::OutputError;
@@ -27,7 +27,7 @@ fn lacks_descriptors(cause: &std::io::Error) -> bool {
     cause.raw_os_error() == Some(libc::EMFILE)
 }
 
-pub fn reducer_error(plan: &Plan, error: ReducerError) -> Failure {
+pub fn reducer_error(plan: &JobPlan, error: ReducerError) -> Failure {
     match error {
         ReducerError::Input(error) if is_shortage(&error) => {
             Shortage(format!("{:#}", engine_error(plan, error))).into()
@@ -65,7 +65,7 @@ pub fn output_dir_error(error: OutputError) -> Failure {
     }
 }
 
-fn engine_error(plan: &Plan, error: Error) -> Failure {
+fn engine_error(plan: &JobPlan, error: Error) -> Failure {
     let (map, flags) = match error {
         Error::Invalid(reason) => return usage!("{reason}"),
         Error::Damaged { map, damage: Damage::Lengths { .. } | Damage::Codec(_), .. }

@@ -1,4 +1,4 @@
-//! Reduces a job's partitions: settings become a [`Plan`], which runs on a node and gives a
+//! Reduces a job's partitions: settings become a [`JobPlan`], which runs on a node and gives a
 //! [`Report`].
 
 mod audit;
@@ -18,7 +18,7 @@ mod watch;
 
 pub use partition_log::PartitionLog;
 pub use partition_report::{PartitionReport, Sums};
-pub use plan::{Plan, ReducerName, Selection, Servers, Work, host};
+pub use plan::{JobPlan, ReducerName, Selection, Servers, Work, host};
 pub use report::Report;
 pub(crate) use report::Stopwatch;
 pub use rerun::with_reruns;

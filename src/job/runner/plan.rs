@@ -152,7 +152,7 @@ pub struct OutputFiles {
 }
 
 /// A reduce whose flags and settings have been validated.
-pub struct Plan {
+pub struct JobPlan {
     pub job: JobDir,
     pub records: RecordFormat,
     /// Keys that are equal in this order form a group, where that is not the sort order.
@@ -175,7 +175,7 @@ pub struct Plan {
     discard: bool,
 }
 
-impl Plan {
+impl JobPlan {
     pub fn new(job: JobDir, work: &Work) -> Result<Self> {
         job.require_evidence()?;
         let properties = &job.properties;

@@ -12,7 +12,7 @@ use crc32fast::Hasher;
 use parking_lot::Mutex;
 
 use super::explain::Shortage;
-use super::{Observer, Plan, Report, Tuning};
+use super::{JobPlan, Observer, Report, Tuning};
 use crate::Node;
 
 const DIFFERS: &str = "the second try gives other output than the first has printed; \
@@ -21,7 +21,7 @@ const DIFFERS: &str = "the second try gives other output than the first has prin
 /// Starts a node for `plan` and calls `run` with it. After a shortage, retries with less
 /// concurrency.
 pub fn with_reruns(
-    plan: &Plan,
+    plan: &JobPlan,
     tuning: &Tuning,
     stdout: impl Write + Send + 'static,
     observer: &dyn Observer,

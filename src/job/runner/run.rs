@@ -1,4 +1,4 @@
-//! Runs a [`Plan`] on a node and gives its [`Report`].
+//! Runs a [`JobPlan`] on a node and gives its [`Report`].
 //!
 //! Invariant: output is committed only after every partition has been read to its end. The first
 //! error, or a signal, cancels all running partitions.
@@ -22,7 +22,7 @@ use super::sources::Sources;
 use super::tuning::Spread;
 use super::turns::Turns;
 use super::watch::{Observer, Watch};
-use super::{Io, Plan, Tuning, explain, surplus};
+use super::{Io, JobPlan, Tuning, explain, surplus};
 use crate::job::interrupt::Interrupt;
 use crate::job::{parallel, set};
 use crate::reduce::builtin::{self, PipeDirs, PipeEvent, ReducerError};
@@ -35,7 +35,7 @@ use crate::{Error, Groups, Inputs, Job, Node, OnePass, Record, Shuffle};
 /// The node's counters in the report cover its whole life, so give a run that is to be measured a
 /// node of its own.
 pub fn run_plan(
-    plan: &Plan,
+    plan: &JobPlan,
     tuning: &Tuning,
     node: &Node,
     stdout: Box<dyn Write + Send>,
@@ -90,7 +90,7 @@ pub fn run_plan(
 type Started = Result<(Inputs, Groups), Error>;
 
 struct Run<'a> {
-    plan: &'a Plan,
+    plan: &'a JobPlan,
     tuning: &'a Tuning,
     node: &'a Node,
     sources: Sources<'a>,
@@ -161,7 +161,7 @@ impl Run<'_> {
                 Err(error)
                     if one_pass + staged_for_server > 0
                         && self.plan.can_redo()
-                        && may_pass(error) =>
+                        && may_be_transient(error) =>
                 {
                     report.redone_after = Some(error.to_string());
                     let is_congested =
@@ -334,7 +334,7 @@ impl Run<'_> {
 
 /// Whether an error from a try in one pass may go away if the map outputs are staged. Until the
 /// checksum is reached, damaged bytes can look like any other fault in the data.
-fn may_pass(error: &ReducerError) -> bool {
+fn may_be_transient(error: &ReducerError) -> bool {
     matches!(
         error,
         ReducerError::Sum(_)

@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use super::plan::{Plan, Servers};
+use super::plan::{JobPlan, Servers};
 use crate::Source;
 use crate::format::index::{IndexFile, Stamp};
 
@@ -15,13 +15,13 @@ use crate::format::index::{IndexFile, Stamp};
 const SMALL_INDEX_PARTITIONS_MAX: u32 = 170;
 
 pub struct Sources<'a> {
-    plan: &'a Plan,
+    plan: &'a JobPlan,
     /// For each map, the version of its index that has been verified.
     verified: Vec<Mutex<Option<Stamp>>>,
 }
 
 impl<'a> Sources<'a> {
-    pub fn new(plan: &'a Plan) -> Self {
+    pub fn new(plan: &'a JobPlan) -> Self {
         let local_maps = if plan.servers.is_some() { 0 } else { plan.job.maps.list.len() };
         Self { plan, verified: (0..local_maps).map(|_| Mutex::default()).collect() }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Plan;
+use super::JobPlan;
 use super::resources::{Resources, start};
 use crate::format::Codec;
 use crate::job::error::usage;
@@ -60,7 +60,7 @@ pub enum Passes {
 
 impl Tuning {
     /// How `plan`'s map outputs are read at the first try.
-    pub fn one_pass(&self, plan: &Plan) -> OnePass {
+    pub fn one_pass(&self, plan: &JobPlan) -> OnePass {
         match self.one_pass.unwrap_or(Passes::Auto) {
             Passes::Auto if plan.can_redo() => OnePass::Auto,
             Passes::Always => OnePass::Always,
@@ -71,7 +71,7 @@ impl Tuning {
     /// The memory that each partition may use to compress its output on other cores.
     pub(super) fn compressing_bytes(
         &self,
-        plan: &Plan,
+        plan: &JobPlan,
         Spread { reduces, threads }: Spread,
     ) -> u64 {
         let wanted_bytes = (threads.div_ceil(reduces) + 1) * plan.format.task_bytes();
@@ -80,7 +80,7 @@ impl Tuning {
         )
     }
 
-    fn demand(&self, plan: &Plan) -> Demand {
+    fn demand(&self, plan: &JobPlan) -> Demand {
         Demand {
             memory_bytes: self.resources.memory_bytes(),
             partitions: plan.partitions.numbers().len(),
@@ -92,7 +92,7 @@ impl Tuning {
     }
 
     /// The most partitions and threads at once that the cores and `plan`'s memory needs allow.
-    pub(super) fn spread(&self, plan: &Plan) -> Spread {
+    pub(super) fn spread(&self, plan: &JobPlan) -> Spread {
         let demand = self.demand(plan);
         let reduces = match self.concurrent_reduces {
             // These decoders can need memory that a later partition holds while it waits to print.
@@ -119,15 +119,15 @@ impl Tuning {
     }
 
     /// Starts a node that is sized for `plan`.
-    pub fn start_node(&self, plan: &Plan) -> Result<Node> {
+    pub fn start_node(&self, plan: &JobPlan) -> Result<Node> {
         self.start_spread(plan, self.spread(plan))
     }
 
-    pub(super) fn start_spread(&self, plan: &Plan, spread: Spread) -> Result<Node> {
+    pub(super) fn start_spread(&self, plan: &JobPlan, spread: Spread) -> Result<Node> {
         start(self.builder(plan, spread)?)
     }
 
-    fn builder(&self, plan: &Plan, spread: Spread) -> Result<NodeBuilder> {
+    fn builder(&self, plan: &JobPlan, spread: Spread) -> Result<NodeBuilder> {
         let (demand, reduces) = (self.demand(plan), spread.reduces);
         let engine_bytes = demand.engine_bytes(reduces);
         if reduces > 1 && engine_bytes < MEMORY_BYTES_MIN {

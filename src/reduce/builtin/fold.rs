@@ -2,7 +2,7 @@
 //!
 //! A group can span any number of chunks, so a worker formats only the groups that start and end in
 //! its chunk. For the groups at the chunk's two ends it returns partial totals, which the
-//! [`Joiner`] adds up in order.
+//! [`GroupJoiner`] adds up in order.
 
 use std::io::Write;
 
@@ -194,7 +194,7 @@ impl<T: Total, P: Print> Worker for Fold<T, P> {
 }
 
 /// Adds up the groups that span chunks, and writes all groups in order.
-pub(super) struct Joiner<'a, T, P, W: Write> {
+pub(super) struct GroupJoiner<'a, T, P, W: Write> {
     total: T,
     print: P,
     writes_last_key: bool,
@@ -204,7 +204,7 @@ pub(super) struct Joiner<'a, T, P, W: Write> {
     sink: &'a mut Sink<W>,
 }
 
-impl<'a, T: Total, P: Print, W: Write> Joiner<'a, T, P, W> {
+impl<'a, T: Total, P: Print, W: Write> GroupJoiner<'a, T, P, W> {
     pub fn new(total: T, writes_last_key: bool, print: P, sink: &'a mut Sink<W>) -> Self {
         Self { total, writes_last_key, print, key: None, result: Vec::new(), sink }
     }

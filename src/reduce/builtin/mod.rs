@@ -109,7 +109,7 @@ fn fold<W: Write>(
     total: impl fold::Total,
     writes_last_key: bool,
 ) -> Result<(), ReducerError> {
-    let mut joiner = fold::Joiner::new(total.clone(), writes_last_key, print.clone(), sink);
+    let mut joiner = fold::GroupJoiner::new(total.clone(), writes_last_key, print.clone(), sink);
     run(
         groups,
         observe,

@@ -34,13 +34,13 @@ const MOVING: &str = "moving";
 
 /// One run's locked directory under `_temporary`, which is removed on drop.
 #[derive(Debug)]
-pub struct Attempt {
+pub struct PendingDir {
     // Dropped first, since removing the directory may need the file descriptor that this frees.
     _alive: Flock<File>,
     dir: TempDir,
 }
 
-impl Attempt {
+impl PendingDir {
     pub fn start(output: &Path) -> Result<Self, OutputError> {
         let temporary = output.join(TEMPORARY);
         let start = || {

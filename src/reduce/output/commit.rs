@@ -1,6 +1,6 @@
 //! Makes output visible only when it is whole, and never in place of other output.
 //!
-//! Each run writes in an [`Attempt`] of its own under `_temporary`. Runs that share the output
+//! Each run writes in an [`PendingDir`] of its own under `_temporary`. Runs that share the output
 //! directory take a brief `flock` on it to start, to commit and to clean up.
 
 use std::collections::BTreeSet;
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use nix::fcntl::{Flock, FlockArg};
 use parking_lot::Mutex;
 
-use super::attempt::{self, Attempt, SUCCESS, lock};
+use super::attempt::{self, PendingDir, SUCCESS, lock};
 use super::{OutputError, failed};
 use crate::io::Appender;
 
@@ -55,13 +55,13 @@ struct Claim {
     dir: PathBuf,
     is_dir_ours: bool,
     /// `None` once the attempt has been removed. A commit holds this mutex throughout.
-    attempt: Mutex<Option<Attempt>>,
+    attempt: Mutex<Option<PendingDir>>,
 }
 
 impl Claim {
     fn with_attempt<T>(
         &self,
-        work: impl FnOnce(&Attempt) -> Result<T, OutputError>,
+        work: impl FnOnce(&PendingDir) -> Result<T, OutputError>,
     ) -> Result<T, OutputError> {
         let abandoned = || failed("write", &self.dir)(io::Error::other("it was abandoned"));
         work(self.attempt.lock().as_ref().ok_or_else(abandoned)?)
@@ -109,7 +109,7 @@ impl OutputDir {
         let _turn = create_and_lock(dir).map_err(failed("create", dir))?;
         attempt::clear_dead(dir)?;
         output.refuse_existing()?;
-        *output.claim.attempt.lock() = Some(Attempt::start(dir)?);
+        *output.claim.attempt.lock() = Some(PendingDir::start(dir)?);
         Ok(output)
     }
 

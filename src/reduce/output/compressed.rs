@@ -5,14 +5,14 @@
 use std::io::{self, Write};
 
 use super::SinkOptions;
-use super::pipeline::{Pipeline, Task};
+use super::pipeline::{Task, TaskQueue};
 use crate::format::{Codec, Compression, Compressor, Joiner};
 
 /// Writes one compressed stream, which is whole only after [`finish`](Self::finish).
 pub struct CompressedWriter<W> {
     out: W,
     /// `None` passes bytes through.
-    stream: Option<(Pipeline<Piece>, Joiner)>,
+    stream: Option<(TaskQueue<Piece>, Joiner)>,
     piece_bytes: usize,
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use super::pipeline::{Executor, Pipeline, Task};
+use super::pipeline::{Executor, Task, TaskQueue};
 use crate::format::Codec;
 
 /// Which threads a sink compresses on, and the codec buffer size of its readers. The defaults are
@@ -51,7 +51,7 @@ impl SinkOptions {
         &self,
         task_bytes: usize,
         new_task: impl Fn() -> io::Result<T> + Send + Sync + 'static,
-    ) -> io::Result<Pipeline<T>> {
-        Pipeline::new(self.executor.clone(), self.in_flight_bytes / task_bytes, new_task)
+    ) -> io::Result<TaskQueue<T>> {
+        TaskQueue::new(self.executor.clone(), self.in_flight_bytes / task_bytes, new_task)
     }
 }

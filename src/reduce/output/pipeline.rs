@@ -27,7 +27,7 @@ struct Submitted<T> {
 /// Empty once the task has been taken back.
 type Slot<T> = Arc<Mutex<Option<Submitted<T>>>>;
 
-pub struct Pipeline<T> {
+pub struct TaskQueue<T> {
     /// The task that is being filled.
     pub open: T,
     new_task: Box<dyn Fn() -> io::Result<T> + Send + Sync>,
@@ -37,7 +37,7 @@ pub struct Pipeline<T> {
     idle: Vec<T>,
 }
 
-impl<T: Task> Pipeline<T> {
+impl<T: Task> TaskQueue<T> {
     /// There are never more tasks than the open one and `in_flight_max` others.
     pub fn new(
         executor: Option<Executor>,
@@ -105,7 +105,7 @@ impl<T: Task> Pipeline<T> {
     }
 }
 
-impl<T> Drop for Pipeline<T> {
+impl<T> Drop for TaskQueue<T> {
     /// Frees the tasks now, however long the executor keeps its jobs. Frees the newest first, so
     /// that no task starts while we wait for a running one.
     fn drop(&mut self) {

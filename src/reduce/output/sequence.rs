@@ -6,7 +6,7 @@
 use std::io::{self, BufWriter, Write};
 
 use super::SinkOptions;
-use super::pipeline::{Pipeline, Task};
+use super::pipeline::{Task, TaskQueue};
 use crate::format::sequence::{
     self, BLOCK_BYTES, BlockCompressor, LENGTHS_BYTES, SYNC_INTERVAL_BYTES, Sync,
 };
@@ -26,7 +26,7 @@ pub struct SequenceWriter<W: Write> {
 
 enum Body {
     Plain { since_sync_bytes: usize },
-    Blocks(Box<Pipeline<Block>>),
+    Blocks(Box<TaskQueue<Block>>),
 }
 
 struct Block {

@@ -82,7 +82,7 @@ pub(super) enum Fault {
 /// A failed attempt's map, its id, and how often it has failed.
 pub(super) type Blame = (u32, Box<str>, u32);
 
-pub(super) struct Rules {
+pub(super) struct Settings {
     pub connections: usize,
     /// The room for ids and commas in a request.
     pub ids_bytes_max: usize,
@@ -90,7 +90,7 @@ pub(super) struct Rules {
     pub maps_can_rerun: bool,
 }
 
-impl Rules {
+impl Settings {
     /// The pause after `failures` in a row. It is capped so that several tries fit in `retry_for`.
     fn backoff(&self, failures: Failures) -> Duration {
         let doubled = BACKOFF_FIRST * (1 << (failures.count - 1).min(16));
@@ -103,7 +103,7 @@ impl Rules {
 }
 
 pub(super) struct Scheduler {
-    rules: Rules,
+    rules: Settings,
     wanted: Wanted,
     hosts: Vec<Host>,
     by_name: HashMap<Arc<str>, usize>,
@@ -116,7 +116,7 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(rules: Rules, maps: u32) -> Self {
+    pub fn new(rules: Settings, maps: u32) -> Self {
         Self {
             rules,
             wanted: Wanted::new(maps),

@@ -13,7 +13,7 @@ struct Rig {
 
 impl Rig {
     fn new(maps: u32) -> Self {
-        let rules = Rules {
+        let rules = Settings {
             connections: CONNECTIONS,
             ids_bytes_max: IDS_BYTES_MAX,
             retry_for: RETRY_FOR,

@@ -115,8 +115,7 @@ impl<'a> Container<'a> {
         {
             return Err(PipeError::SharedDir(path));
         }
-        let failed = |error| PipeError::Workspace { dir: self.workspace.path().into(), error };
-        self.workspace.write_back().map_err(failed)?;
+        self.workspace.write_back().map_err(PipeError::WriteBack)?;
         let leftover = self.workspace.leftover();
         Ok(leftover.filter(|_| !self.peers.has_warned.swap(true, SeqCst)).map(|name| {
             format!(

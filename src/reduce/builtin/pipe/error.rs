@@ -53,6 +53,9 @@ pub enum PipeError {
         /// The system's answer.
         error: io::Error,
     },
+    /// A file of the caller's that the reducer replaced could not be given its new contents.
+    #[error("cannot update a file of yours that the reducer replaced: {0}")]
+    WriteBack(io::Error),
     /// The reducer wrote side files, and the run has no output directory.
     #[error(
         "the reducer wrote files in $mapreduce_task_output_dir; give the run an output directory"

@@ -72,7 +72,7 @@ impl LineReader {
 }
 
 /// Splits each line into key and value as `TextOutputReader` does, and writes the record.
-pub struct Records<'a, W: Write> {
+pub struct LineSplitter<'a, W: Write> {
     /// `None` drops the output.
     writer: Option<&'a mut Writer<W>>,
     separator: Finder<'a>,
@@ -86,7 +86,7 @@ pub struct Records<'a, W: Write> {
     gathered: [Vec<u8>; 2],
 }
 
-impl<'a, W: Write> Records<'a, W> {
+impl<'a, W: Write> LineSplitter<'a, W> {
     pub fn new(sink: Option<&'a mut Sink<W>>, separator: &'a [u8], key_fields: usize) -> Self {
         let writer = sink.map(|sink| &mut sink.0);
         Self {
@@ -182,7 +182,7 @@ impl<'a, W: Write> Records<'a, W> {
     }
 }
 
-impl<W: Write> LineHandler for Records<'_, W> {
+impl<W: Write> LineHandler for LineSplitter<'_, W> {
     fn piece(&mut self, bytes: &[u8]) -> Result<usize, ReducerError> {
         let rest = self.take_key_fields(bytes)?;
         // The end of the piece may be the start of a separator.
@@ -217,7 +217,7 @@ mod tests {
 
     fn convert(stdout: &str, read_bytes: usize, format: &Format) -> Vec<u8> {
         let mut sink = Sink::new(Vec::new(), format).unwrap();
-        let mut records = Records::new(Some(&mut sink), b"::", 2);
+        let mut records = LineSplitter::new(Some(&mut sink), b"::", 2);
         let mut reader = LineReader::default();
         for read in stdout.as_bytes().chunks(read_bytes).chain([&[][..]]) {
             reader.fill(read).unwrap();

@@ -29,7 +29,7 @@ pub use self::container::PipeDirs;
 use self::container::{Container, Peers};
 use self::diagnostics::Diagnostics;
 pub use self::error::PipeError;
-use self::lines::{LineHandler, LineReader, Records};
+use self::lines::{LineHandler, LineReader, LineSplitter};
 use self::process::{Process, Stdin};
 use self::settings::Settings;
 use super::ReducerError;
@@ -160,7 +160,7 @@ impl Pipe {
         container.host(&mut command);
 
         let (separator, key_fields) = (&settings.output_separator, settings.output_key_fields);
-        let mut records = Records::new(has_input.then_some(sink), separator, key_fields);
+        let mut records = LineSplitter::new(has_input.then_some(sink), separator, key_fields);
         let mut lines = LineReader::default();
         let drain = move |stdout: &File| self.read(stdout, &mut lines, &mut records);
         let on_event = move |event: PipeEvent<'_>| {

@@ -24,12 +24,12 @@ pub(crate) struct FinalMerge {
 }
 
 impl FinalMerge {
-    pub(super) fn start<W: Worker>(self, worker: W) -> Feed<W> {
-        Feed::new(self.opened.start(worker), self.account)
+    pub(super) fn start<W: Worker>(self, worker: W) -> SlabStream<W> {
+        SlabStream::new(self.opened.start(worker), self.account)
     }
 
-    pub(super) fn start_collecting(self) -> Feed<Collect> {
-        Feed::new(self.opened.start_collecting(), self.account)
+    pub(super) fn start_collecting(self) -> SlabStream<Collect> {
+        SlabStream::new(self.opened.start_collecting(), self.account)
     }
 }
 
@@ -41,7 +41,7 @@ pub(super) enum Output<Chunk> {
 /// An output, or `None` at the end.
 pub(super) type Next<W> = Result<Option<Output<<W as Worker>::Chunk>>, <W as Worker>::Error>;
 
-pub(super) struct Feed<W: Worker> {
+pub(super) struct SlabStream<W: Worker> {
     long_record: Option<LongRecord>,
     /// The bytes of `long_record` assembled so far.
     whole: Option<Whole>,
@@ -70,7 +70,7 @@ impl Drop for Whole {
     }
 }
 
-impl<W: Worker> Feed<W> {
+impl<W: Worker> SlabStream<W> {
     fn new(pipeline: Pipeline<W>, account: Account) -> Self {
         let (long_record, whole, waiting_for_memory, want) = Default::default();
         Self { long_record, whole, waiting_for_memory, want, pipeline, account }
