@@ -107,3 +107,15 @@ fn from_files_on_the_fallback() {
 fn from_a_server_on_the_fallback() {
     check_all("sync", true);
 }
+
+#[test]
+fn job_directories_of_the_first_release_give_its_results() {
+    for verb in ["pack", "gen"] {
+        let sandbox = Sandbox::with_job(&format!("release-0.1.0/{verb}"));
+        let expected = std::fs::read_to_string(format!("{FIXTURES}/release-0.1.0/{verb}.txt"));
+        let expected = expected.unwrap();
+        let (_server, address) = sandbox.serve("job");
+        assert_eq!(sandbox.ok("reduce job"), expected);
+        assert_eq!(sandbox.ok(&format!("reduce job --from {address}")), expected);
+    }
+}

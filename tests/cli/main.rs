@@ -4,6 +4,7 @@
 mod bounds;
 mod combiner;
 mod cores;
+mod differential;
 mod discovery;
 mod failures;
 mod fixtures;
