@@ -1,4 +1,4 @@
-"""A shuffle client that throws the bytes away: the time that the server alone needs."""
+"""A shuffle client that discards the bytes, to time the server alone."""
 
 import base64
 import hmac
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .plan import MIB, CompareError
 
-# As many ids as fit well inside the 4096 bytes that the server allows a request line.
+# This many map ids fit well within the server's limit of 4096 bytes for a request line.
 MAPS_AT_ONCE = 80
 
 
@@ -38,7 +38,7 @@ def _get(host: str, target: str, secret: bytes, buffer: bytearray) -> None:
     signature = base64.b64encode(hmac.digest(secret, f"{port}{target}".encode(), "sha1")).decode()
     request = f"GET {target} HTTP/1.1\r\nname: mapreduce\r\nversion: 1.0.0\r\nUrlHash: {signature}"
     with socket.create_connection((address, int(port))) as connection:
-        # Waking only for a full buffer doubles what loopback carries; the close wakes us too.
+        # Waking only for a full buffer, or at the close, doubles the throughput on loopback.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(buffer))
         connection.sendall(f"{request}\r\n\r\n".encode())
         received = connection.recv_into(buffer)

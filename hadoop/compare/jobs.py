@@ -1,4 +1,4 @@
-"""Times whole jobs with both halves of the plugin, beside stock Hadoop."""
+"""Times whole jobs with the plugin's collector and shuffle, and with stock Hadoop."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from .plan import MIB, CompareError
 
 SPLIT_MIB = 128
 JOBS_MIB = {"sort": 512, "wordcount": 256}
-# What the JVM and the engine have of a container of the default size.
+# The heap and the engine's budget in a container of the default size.
 HEAP = "-Xmx820m"
 ENGINE_MEMORY = "50m"
 
@@ -26,7 +26,7 @@ STOCK = {
 }
 SIDES: dict[str, Mapping[str, object]] = {
     "default": STOCK,
-    # A map of the sort spills only once.
+    # The sort buffer is large enough that each map of the sort job spills only once.
     "tuned": {
         **STOCK,
         **sides.TUNED,
@@ -61,7 +61,7 @@ def _run(settings: Mapping[str, object], *, on_yarn: bool) -> Any:
 
 
 def measure(runner: str, scale: float, runs: int, data: Path, work: Path) -> Iterator[Any]:
-    """Run each job on each side in turns, each time in new JVMs, and yield the medians."""
+    """Run each job under each of SIDES in turn, always in new JVMs, and yield the medians."""
     for name, size_mib in JOBS_MIB.items():
         job = data.absolute() / f"job-{name}"
         if not job.exists():

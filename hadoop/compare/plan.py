@@ -7,7 +7,7 @@ MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Workload:
-    """One partition's map outputs, and the memory and reducer that both sides get."""
+    """One partition's map outputs, and the memory and reducer for Hadoop and ringmerge."""
 
     name: str
     records: str
@@ -19,7 +19,7 @@ class Workload:
     skew: bool = False
 
     def scaled(self, scale: float) -> "Workload":
-        """Shrink or grow it. Below 128 MiB Hadoop's own buffers can exhaust its heap."""
+        """Scale the workload. Keep 128 MiB of memory, or Hadoop's buffers can exhaust its heap."""
         return replace(
             self,
             size_mib=max(1, round(self.size_mib * scale)),
@@ -73,7 +73,7 @@ ROWS = [
 
 @dataclass
 class Measurement:
-    """One side's cost, and what its reducer was given."""
+    """The cost of Hadoop or of ringmerge, and the counts and digests of its reducer's input."""
 
     wall_s: float
     cpu_s: float

@@ -56,7 +56,7 @@ def _job_line(result: Any) -> str:
 
 
 def markdown(saved: Any) -> str:
-    """Make one table for each row, and a line about the machine."""
+    """Make one table for each measured `Row`, one for whole jobs, and a line about the machine."""
     lines = []
     for title, results in _sections(saved["results"]):
         lines += [f"{title}:", "", HEADER, *map(_line, results)]
@@ -71,7 +71,7 @@ def markdown(saved: Any) -> str:
 
 
 def svg(saved: Any) -> str:
-    """Draw a bar for each result: how many times faster than Hadoop, which is the dashed line."""
+    """Draw each result's speedup over Hadoop as a bar. A dashed line marks 1x."""
     left, step, width = 80, 26, 720
     unit = 440 / max(1, *(_ratio(result, "wall_s") for result in saved["results"]))
     y = 28

@@ -1,4 +1,4 @@
-"""Builds and runs the two sides, and the server that they share."""
+"""Builds and runs the two sides, Hadoop and ringmerge, and the shuffle server that they share."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ TARGET = ROOT / "hadoop/target"
 COUNTS = ("records", "groups", "bytes")
 DIGESTS = ("keys_sha256", "records_crc_sum")
 
-# Fewer merge passes and system calls, and a reducer that reads from memory.
+# Tunes Hadoop for fewer merge passes and system calls, and a reducer that reads from memory.
 TUNED = {
     "mapreduce.task.io.sort.factor": 100,
     "io.file.buffer.size": 131072,
@@ -39,7 +39,7 @@ PLUGIN_HEAP_MIB = 48
 
 
 def build_rig(*, plugin: bool) -> None:
-    """Compile Hadoop's side and fetch its jars."""
+    """Compile the rig, the Java harness that runs Hadoop, and fetch its jars."""
     if plugin:
         subprocess.run([ROOT / "scripts/build-plugin"], check=True, stdout=sys.stderr)
     goals = ["test-compile", "dependency:build-classpath", "-Dmdep.outputFile=target/classpath"]
@@ -58,7 +58,7 @@ def rig(
     settings: Mapping[str, object],
     collector: Sequence[str] = COLLECTOR,
 ) -> list[str]:
-    """Make the command line of one of the rig's verbs."""
+    """Make the command line that runs a subcommand of ringmerge.rig.Rig."""
     jars = (TARGET / "classpath").read_text().strip()
     classpath = f"{TARGET / 'test-classes'}:{TARGET / 'classes'}:{jars}"
     pairs = [f"{name}={value}" for name, value in settings.items()]
@@ -66,7 +66,7 @@ def rig(
 
 
 def generate(workload: Workload, job: Path) -> None:
-    """Write a workload with Hadoop's IFile writer. It gets its name only when it is whole."""
+    """Write a workload with Hadoop's IFile writer. Rename it to `job` once it is complete."""
     partial = job.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     settings = {
@@ -83,7 +83,7 @@ def generate(workload: Workload, job: Path) -> None:
 
 @contextmanager
 def serve(job: Path, host_count: int) -> Iterator[list[str]]:
-    """Run the ShuffleHandler and yield its addresses. It ends when its input is closed."""
+    """Run the ShuffleHandler and yield its addresses. It exits when its stdin is closed."""
     jvm = ["-Xmx512m", "-Djava.net.preferIPv4Stack=true"]
     command = rig("serve", jvm, {"rig.dir": job, "rig.hosts": host_count})
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
@@ -96,7 +96,7 @@ def serve(job: Path, host_count: int) -> Iterator[list[str]]:
 
 @dataclass
 class Bench:
-    """A served workload, and a directory for scratch and output."""
+    """A workload, the hosts that serve it, and a directory for scratch and output."""
 
     workload: Workload
     job: Path
@@ -115,7 +115,7 @@ class Bench:
         return result
 
     def plugin(self, passes: int, *, own_comparator: bool) -> Measurement:
-        """Measure ringmerge in the place of Hadoop's Shuffle, in the same way."""
+        """Measure the shuffle plugin, in the same harness as Hadoop's Shuffle."""
         settings = {
             "mapreduce.job.reduce.shuffle.consumer.plugin.class": (
                 "ringmerge.hadoop.RingmergeShuffle"
@@ -130,7 +130,7 @@ class Bench:
         return _summarize(reports[0], reports[-1:])
 
     def commands(self, argvs: Sequence[Argv], runs: int, *, to_file: bool) -> list[Measurement]:
-        """Measure ways to run `ringmerge reduce`, in turns. A warm-up run takes the digests."""
+        """Time each `ringmerge reduce` command in turn. A warm-up run computes the digests."""
         output = self.work / "output"
         flags: Argv = [
             *(self.job, "--partition", "0", "--from", ",".join(self.hosts)),
@@ -207,7 +207,7 @@ def _summarize(checked: Mapping[str, Any], timed: Sequence[Mapping[str, Any]]) -
 
 
 def _warm_memory(size_bytes: int) -> None:
-    """Touch and free memory, so that the next process gets pages that the machine really has.
+    """Touch and free memory, so that the next process gets pages that are already backed by RAM.
 
     A virtual machine may hand free pages back to its host within seconds, and their first touch
     then costs ten times as much. Hadoop's timed pass runs in a heap that it has touched before.
@@ -219,7 +219,7 @@ def _warm_memory(size_bytes: int) -> None:
 
 
 def _children_cpu_s() -> float:
-    """Count the children that have ended, which the server has not."""
+    """Return the CPU time of child processes that have exited, which excludes the server."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 

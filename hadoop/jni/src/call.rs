@@ -1,4 +1,4 @@
-//! What every native method shares.
+//! The handle type and the error handling that all native methods share.
 //!
 //! Invariant: no panic crosses into the JVM. Each method runs under [`call`], which turns an
 //! error or a panic into an `IOException`.
@@ -15,10 +15,11 @@ use jni::{Env, EnvUnowned};
 
 use crate::exception;
 
-/// How long Java is kept from its events, progress reports and interrupts.
+/// The longest wait for a batch. Between waits, Java handles events, progress and interrupts.
 pub const WAIT: Duration = Duration::from_millis(100);
 
-/// A `T` that Java owns, as a `long`. Java passes it only under its owner's lock, and never after it has been freed.
+/// A pointer to a boxed `T`, which Java holds as a `long`. Java passes it only under the lock of
+/// the object that holds it, and never after it has been freed.
 #[repr(transparent)]
 pub struct Handle<T>(jlong, PhantomData<T>);
 
@@ -28,17 +29,18 @@ impl<T> Handle<T> {
     }
 
     pub fn get(&mut self) -> &mut T {
-        // SAFETY: `new` made this from a box, and Java's lock keeps every other reference away.
+        // SAFETY: the pointer came from `Box::into_raw` in `new`, and Java's lock ensures that this
+        // is the only reference.
         unsafe { &mut *(self.0 as *mut T) }
     }
 
     pub fn free(self) {
-        // SAFETY: it came from `Box::into_raw` in `new`, and Java has already forgotten it.
+        // SAFETY: the pointer is from `Box::into_raw` in `new`, and Java has cleared its copy.
         drop(unsafe { Box::from_raw(self.0 as *mut T) });
     }
 }
 
-/// What Java is returned beside an exception.
+/// The null handle, which a native method returns when it throws.
 impl<T> Default for Handle<T> {
     fn default() -> Self {
         Self(0, PhantomData)

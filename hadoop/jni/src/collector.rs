@@ -31,7 +31,8 @@ pub fn push<'a>(
     });
 }
 
-/// Returns the batch's partition in the high half and its length in the low one; 0 if none has come; -1 at the end.
+/// Returns the batch's partition in the high 32 bits and its length in the low 32; 0 if no batch is
+/// ready; or -1 at the sort's end.
 #[jni_mangle("ringmerge.hadoop.SortEngine")]
 pub fn batch<'a>(
     env: EnvUnowned<'a>,
@@ -50,7 +51,7 @@ pub fn batch<'a>(
     })
 }
 
-/// Adds the engine's figures to `into`, and returns the fallbacks that it has taken.
+/// Adds the engine's statistics to `into`, and returns the I/O fallbacks that it has taken.
 #[jni_mangle("ringmerge.hadoop.SortEngine")]
 pub fn tally<'a>(
     env: EnvUnowned<'a>,

@@ -18,10 +18,10 @@ pub struct Comparator(Arc<Shared>);
 
 struct Shared {
     object: Object,
-    /// Where Java expects the keys of each call.
+    /// `JobComparator.inbox`, the array that each call's keys are copied into.
     inbox: Global<JByteArray<'static>>,
-    /// `int compareInbox(int, int)`, and `int play(int, int)` of a tournament. Finding a method
-    /// takes longer than either of these.
+    /// The ids of `JobComparator.compareInbox` and `Tournament.play`. They are cached because
+    /// looking up a method takes longer than calling it.
     compare: JMethodID,
     play: JMethodID,
 }
@@ -42,7 +42,8 @@ impl ForeignOrder for Comparator {
         or_unwind(|env| {
             inbox.set_region(env, 0, cast_slice(a))?;
             inbox.set_region(env, a.len() as jint, cast_slice(b))?;
-            // SAFETY: the settings' `comparator` is declared as the class that has this method.
+            // SAFETY: the Java field that `object` came from has the type `JobComparator`, which
+            // declares `int compareInbox(int, int)`.
             Ok(unsafe { call(env, &object.0, *compare, [a.len(), b.len()]) }?.cmp(&0))
         })
     }
@@ -70,7 +71,8 @@ impl Tournament for JavaTournament {
     fn play(&mut self, input: usize, keys: &[u8], winners: &mut Vec<i32>) {
         or_unwind(|env| {
             self.shared.inbox.set_region(env, 0, cast_slice(keys))?;
-            // SAFETY: the object came from a method that returns the class which has this one.
+            // SAFETY: `JobComparator.tournament` returned `object`, so it is a `Tournament`, which
+            // declares `int play(int, int)`.
             let count = unsafe { call(env, &self.object, self.shared.play, [input, keys.len()]) }?;
             let start = winners.len();
             winners.resize(start + count as usize, 0);
@@ -89,11 +91,12 @@ unsafe fn call(
 ) -> jni::errors::Result<jint> {
     let arguments = arguments.map(|argument| jvalue { i: argument as jint });
     let returned = ReturnType::Primitive(Primitive::Int);
-    // SAFETY: the caller vouches for the method, and these are its types.
+    // SAFETY: the caller guarantees that `object` has this method, of type `int (int, int)`.
     unsafe { env.call_method_unchecked(object, method, returned, &arguments) }?.i()
 }
 
-/// An order has no errors, so an exception ends the reduce as a panic would, without printing.
+/// `ForeignOrder` cannot return errors, so a Java exception fails the reduce by unwinding.
+/// `resume_unwind` skips the panic hook, so nothing is printed.
 fn or_unwind<T>(body: impl FnOnce(&mut Env) -> jni::errors::Result<T>) -> T {
     with_java(body).unwrap_or_else(|error| {
         resume_unwind(Box::new(format!("the job's comparator failed: {error}")))

@@ -1,5 +1,5 @@
-//! Words the engine's errors for a job's owner, who has Hadoop's settings and the plugin's, and not
-//! the library's.
+//! Turns the engine's errors into Java exceptions. Their messages name Hadoop's and the plugin's
+//! settings, since a job's owner cannot change the library's.
 
 use ringmerge::{Damage, Error};
 

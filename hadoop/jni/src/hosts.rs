@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-/// For each host, its bytes and the time that they took on its connections.
+/// For each host, the bytes received and the total transfer time.
 #[derive(Default)]
 pub struct Hosts(Mutex<HashMap<String, (u64, Duration)>>);
 
@@ -15,8 +15,9 @@ impl Hosts {
         *sums = (sums.0 + bytes, sums.1 + time);
     }
 
-    /// The host with the lowest rate, in words; or nothing. One that had little to send has a low rate
-    /// and held nobody up, so only those count that took the mean time or more.
+    /// Describes the host with the lowest rate, or returns an empty string if there are no hosts.
+    /// Ignores hosts that took less than the mean time: a host with little to send has a low rate
+    /// but delays nothing.
     pub fn slowest(&self) -> String {
         let hosts = self.0.lock().expect("nothing panics under it");
         let mean = hosts.values().map(|sums| sums.1).sum::<Duration>() / hosts.len().max(1) as u32;

@@ -11,7 +11,7 @@ use jni::{Env, JValue, JValueOwned, JavaVM, jni_sig};
 pub struct Object(pub Global<JObject<'static>>);
 
 impl Object {
-    /// `None` for null.
+    /// Takes a global reference to `object`. Returns `None` if it is null.
     pub fn keep(env: &Env, object: &JObject) -> Result<Option<Self>> {
         Ok((!object.is_null()).then(|| env.new_global_ref(object)).transpose()?.map(Self))
     }
@@ -26,7 +26,7 @@ impl Object {
         env.call_method(&self.0, name, signature, arguments)
     }
 
-    /// The array in a final field.
+    /// Takes a global reference to the `byte[]` in a field, which must be final.
     pub fn byte_array(&self, env: &mut Env, name: &JNIStr) -> Result<Global<JByteArray<'static>>> {
         let array = env.get_field(&self.0, name, jni_sig!("[B"))?.l()?;
         let array = env.cast_local::<JByteArray>(array)?;
@@ -34,7 +34,7 @@ impl Object {
     }
 }
 
-/// Runs `body` on this thread, which is Java's for that long. An exception becomes the error.
+/// Runs `body` with this thread attached to the JVM. A Java exception becomes the error.
 pub fn with_java<T>(body: impl FnOnce(&mut Env) -> jni::errors::Result<T>) -> Result<T> {
     JavaVM::singleton()?.attach_current_thread_for_scope(body).map_err(|error| match error {
         Error::CaughtJavaException { name, msg, stack, .. } => {

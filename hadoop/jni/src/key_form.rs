@@ -1,4 +1,4 @@
-//! How a map's partition and key become the key that the engine sorts by, and back.
+//! Encodes a record's partition and key as the key that the engine sorts by, and decodes them.
 
 use anyhow::{Context, Result};
 use ringmerge::Record;
@@ -9,18 +9,18 @@ const PARTITION_BYTES: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum KeyForm {
-    /// The engine is given the two apart, and keeps a sort key beside the key.
+    /// The engine takes the partition and the key separately, and stores a sort key beside the key.
     Partitioned,
-    /// The last `partition_bytes` of the partition, and then the key's bytes without the length
-    /// that `writable` puts before them. A short record takes half as much memory in this form.
+    /// One key: the partition's low `partition_bytes` bytes, then the key without `writable`'s
+    /// length prefix. A short record takes half as much memory as in `Partitioned`.
     Joined { partition_bytes: usize, writable: Option<Writable> },
 }
 
 impl KeyForm {
-    /// What Java's comparator is given.
+    /// The form under the job's comparator: the key exactly as Java wrote it, partition included.
     pub const FOREIGN: Self = Self::Joined { partition_bytes: PARTITION_BYTES, writable: None };
 
-    /// `order` is the name of one of the engine's own.
+    /// Chooses the form for `order`, the name of a built-in order.
     pub fn of(order: &str, partitions: u32) -> Self {
         let partition_bytes = (u32::BITS - (partitions - 1).leading_zeros()).div_ceil(8) as usize;
         match order.parse() {
@@ -32,7 +32,7 @@ impl KeyForm {
         }
     }
 
-    /// The partition and the key to push for a key from Java, which this may overwrite.
+    /// Converts a key from Java into the partition and key for the sorter. May overwrite `key`.
     #[inline(always)]
     pub fn encode(self, key: &mut [u8]) -> Result<(u32, &[u8])> {
         let (&partition, own) = key.split_first_chunk().expect("Java has put the partition first");
@@ -55,7 +55,7 @@ impl KeyForm {
         }
     }
 
-    /// Appends a record as an IFile has it.
+    /// Appends a record in IFile format, with its key as the job serialized it.
     #[inline(always)]
     pub fn append(self, Record { key, value, .. }: Record<'_>, out: &mut Vec<u8>) {
         match self {

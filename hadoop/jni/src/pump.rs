@@ -1,7 +1,7 @@
 //! Runs the final merge on a thread of its own, a few batches ahead of the Java reducer.
 //!
-//! Invariant: [`Read::End`] follows the last record and nothing else. A thread that stops for any
-//! other reason gives an error.
+//! Invariant: [`Read::End`] is returned only after the last record. If the thread stops for any
+//! other reason, the read returns an error.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
@@ -20,7 +20,7 @@ type Message = Result<Option<Vec<u8>>, Error>;
 pub struct Pump {
     control: Control,
     full: Receiver<Message>,
-    /// Dropping this wakes a thread that waits for a buffer.
+    /// Returns used buffers to the thread. Dropping it wakes the thread if it is waiting for one.
     empty: Option<Sender<Vec<u8>>>,
     lent: Option<Vec<u8>>,
     thread: Option<JoinHandle<()>>,
@@ -40,7 +40,7 @@ impl Pump {
         };
         let thread = thread::Builder::new().name("rm-pump".into()).spawn(move || {
             let last = batches.fill(groups).map(|()| None);
-            // The reader may have gone, and then wants to hear nothing.
+            // The send fails only if the reader has been dropped.
             let _ = batches.full.send(last);
         })?;
         Ok(Self { control, full, empty: Some(empty), lent: None, thread: Some(thread) })
@@ -49,7 +49,7 @@ impl Pump {
     /// Waits up to `timeout` for the next batch, which is never empty.
     pub fn read(&mut self, timeout: Duration) -> Result<Read<'_>> {
         if let (Some(buffer), Some(empty)) = (self.lent.take(), &self.empty) {
-            // The thread ends without taking the last buffers back.
+            // The send fails if the thread has ended, and then the buffer is not needed.
             let _ = empty.send(buffer);
         }
         match self.full.recv_timeout(timeout) {
@@ -68,7 +68,7 @@ impl Drop for Pump {
     fn drop(&mut self) {
         self.control.cancel();
         self.empty = None;
-        // If it panicked, `read` has said so to a reader that cared.
+        // Ignore a panic of the thread: `read` reports it if the caller reads that far.
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -4,9 +4,10 @@
 //! record = i32 key length, i32 value length, key, value        (little-endian)
 //! ```
 //!
-//! The batches are one stream of records and may end inside one, so a fixed set of buffers carries
-//! records of any size. The task's thread reads the reduce itself for as long as that can call the
-//! job's own code: to the end under its comparator, and else until the final merge has begun.
+//! The batches form one stream and may end inside a record, so fixed-size buffers can carry records
+//! of any size. The job's Java code must run on the task's thread, so that thread reads the reduce
+//! while such code can be called: to the end under the job's comparator, and otherwise until the
+//! final merge begins. From then on a [`Pump`] reads it.
 
 use std::time::Duration;
 
@@ -19,14 +20,14 @@ use crate::pump::Pump;
 pub const BATCH_BYTES: usize = 256 << 10;
 
 pub enum Read<'a> {
-    /// It is never empty.
+    /// A batch, which is never empty.
     Batch(&'a [u8]),
     NotYet,
     End,
 }
 
 pub enum Reader {
-    /// The groups are taken only for the pump.
+    /// The final merge has not begun. The option is `None` only while the groups move to the pump.
     Waiting(Option<Box<Groups>>),
     Pumped(Pump),
     Direct(Box<Direct>),
@@ -60,7 +61,7 @@ impl Reader {
 pub struct Direct {
     groups: Groups,
     batch: Vec<u8>,
-    /// If the last batch ended inside a record: how much of that has been given.
+    /// If the last batch ended inside a record, the bytes of that record already returned.
     given_bytes: Option<usize>,
 }
 
@@ -84,7 +85,8 @@ impl Direct {
     }
 }
 
-/// Appends a record from its byte `skipped_bytes` on. If `batch` fills first, returns how far it got.
+/// Appends a record, without its first `skipped_bytes`. If `batch` fills first, returns the offset
+/// in the record at which to continue.
 #[inline(always)]
 fn append(record: Record<'_>, skipped_bytes: usize, batch: &mut Vec<u8>) -> Option<usize> {
     let (room_bytes, mut start) = (BATCH_BYTES - batch.len(), 0);
@@ -97,7 +99,7 @@ fn append(record: Record<'_>, skipped_bytes: usize, batch: &mut Vec<u8>) -> Opti
     (start > end).then_some(end)
 }
 
-/// The engine refuses a record of 2 GiB, so each length fits its half.
+/// Encodes a record's header. The engine refuses records of 2 GiB, so each length fits in an `i32`.
 #[inline(always)]
 pub fn lengths(record: Record<'_>) -> [u8; 8] {
     (record.key.len() as u64 | (record.value.len() as u64) << 32).to_le_bytes()

@@ -18,12 +18,13 @@ pub struct Reduce {
     pub partition: u32,
     /// The attempt, the host and the problem of each failed fetch. Java drains this while it fetches.
     pub failures: Receiver<[String; 3]>,
-    /// The maps that have arrived, drained likewise.
+    /// The numbers of the maps that have been fetched. Java drains this too.
     pub fetched: Receiver<u32>,
     pub hosts: Arc<Hosts>,
-    /// It is dropped after the handles of its reduce.
+    /// Declared after the reduce's handles, so that it is dropped after them.
     pub node: Node,
-    /// It outlives the node's threads, so that a thread of Java's releases its Java objects.
+    /// Declared last, so that the job outlives the node's threads and its JNI references are
+    /// released on a Java thread.
     _job: Job,
 }
 
@@ -33,7 +34,8 @@ impl Reduce {
         let hosts = Arc::<Hosts>::default();
         let sums = Arc::clone(&hosts);
         let ((report, failures), (announce, fetched)) = (mpsc::channel(), mpsc::channel());
-        // Java decides when to give up. Nobody listens to either channel once the task has ended.
+        // Retry forever, since Java decides when to give up. A send on either channel fails only
+        // after the task has ended.
         let shuffle = shuffle
             .maps_can_rerun(true)
             .retry_for(Duration::MAX)

@@ -54,7 +54,7 @@ impl Settings {
         let partition = fields.int("partition")?;
         let mut shuffle = Shuffle::new(fields.string("jobId")?, partition, fields.bytes("secret")?)
             .hmac(fields.string("hmac")?.parse().context(HMAC)?)
-            // An idle connection would take a place on the server from the job's other tasks.
+            // An idle connection would count against the server's limit, which other tasks share.
             .keep_alive(false)
             .read_timeout(Duration::from_millis(fields.long("readTimeoutMs")?));
         if let Some(object) = fields.object("tls", jni_sig!("Lringmerge/hadoop/ShuffleTls;"))? {

@@ -16,7 +16,7 @@ use crate::settings::Settings;
 
 type Handle = crate::call::Handle<Reduce>;
 
-/// A reduce that has stopped gives its real error with the next batch.
+/// Ignores `Error::Stopped`, since the next call of [`batch`] returns the error that caused it.
 fn unless_stopped(outcome: Result<(), Error>) -> Result<()> {
     match outcome {
         Err(Error::Stopped(_)) => Ok(()),

@@ -1,7 +1,7 @@
 //! One map task's sorts, on a node of their own. Dropping them ends every thread and frees all memory.
 //!
-//! There are two *slots*, so that a combiner can read one sort while it fills the other. A slot's sort
-//! starts with its first push, takes no more after its first read, and is gone after its last.
+//! There are two *slots*, so that a combiner can read one sort while it fills the other. A sort
+//! starts with its first push, accepts no pushes after its first read, and is dropped at its end.
 //!
 //! ```text
 //! pushed = { i32 key length, i32 value length, key, value }*     the lengths are little-endian
@@ -32,11 +32,12 @@ pub struct Sorts {
     is_order_foreign: bool,
     pushed: Vec<u8>,
     read: Vec<u8>,
-    /// By the sorts that have ended.
+    /// The records spilled by the sorts that have ended.
     pub spilled_records: u64,
-    /// It is dropped after the handles of its sorts.
+    /// Declared after `slots`, so that it is dropped after the sorts.
     pub node: Node,
-    /// It outlives the node's threads, so that a thread of Java's releases its Java objects.
+    /// Declared last, so that the job outlives the node's threads and its JNI references are
+    /// released on a Java thread.
     job: Job,
 }
 
@@ -48,7 +49,7 @@ enum Sort {
         batches: u32,
         groups: Groups,
     },
-    /// The last record that was read may belong to the next batch.
+    /// `holds_record` means that the last record read starts a new partition and was not returned.
     Reading {
         groups: Groups,
         holds_record: bool,
@@ -62,7 +63,7 @@ impl Sorts {
         Ok(Self { slots, keys, is_order_foreign, pushed, read, spilled_records, node, job })
     }
 
-    /// Adds the records that `fill` writes to `len` bytes.
+    /// Adds a batch to a slot's sort. `fill` writes the batch into a buffer of `len` bytes.
     pub fn push(
         &mut self,
         slot: usize,
@@ -89,7 +90,7 @@ impl Sorts {
                     }
                     writer.finish_async().await
                 };
-                // The merges come first, since they have the cause of a failure.
+                // Poll the merges first: if the sort fails, their error has the root cause.
                 block_on(run_merges(groups).or(write))?;
                 *batches += 1;
             }
@@ -109,7 +110,8 @@ impl Sorts {
         })
     }
 
-    /// Waits for the next batch: in one of the engine's own orders, up to `timeout`.
+    /// Waits for the next batch. The wait is limited to `timeout`, except while the other slot is
+    /// being filled under the job's comparator.
     pub fn read(&mut self, slot: usize, timeout: Duration) -> Result<Read<'_>> {
         let [sort, other] = self.slots.get_disjoint_mut([slot, 1 - slot])?;
         *sort = sort.take().map(Sort::end_input).transpose()?;
@@ -163,8 +165,8 @@ impl Sort {
     }
 }
 
-/// Runs the merges of a sort that is still being filled, until it fails. In a foreign order they run only
-/// while it is being read.
+/// Drives the merges of a sort that is still being filled, and returns only if it fails. Under the
+/// job's comparator, merges run only while the sort's `Groups` is polled.
 async fn run_merges<T>(groups: &mut Groups) -> Result<T, Error> {
     groups.next_record_async().await?;
     pending().await

@@ -1,7 +1,9 @@
-//! TLS whose every decision about a certificate is Hadoop's, through the Java class `ShuffleTls`.
+//! A TLS client that leaves all certificate decisions to Hadoop, through the Java class
+//! `ShuffleTls`.
 //!
-//! rustls has the connection and its ciphers. Java has the stores and checks the signatures, since
-//! Hadoop accepts certificates that rustls cannot parse. No private key leaves Java.
+//! rustls runs the connection and its ciphers. Java holds the key and trust stores and checks the
+//! signatures, since Hadoop accepts certificates that rustls cannot parse. No private key leaves
+//! Java.
 
 use std::sync::Arc;
 
@@ -37,7 +39,7 @@ pub fn client_config(env: &mut Env, object: Object) -> Result<Arc<ClientConfig>>
 #[derive(Debug)]
 struct Stores {
     object: Object,
-    /// Those that this Java has.
+    /// The signature schemes that this JVM supports.
     schemes: Vec<SignatureScheme>,
 }
 
@@ -106,7 +108,7 @@ impl ResolvesClientCert for Stores {
                 self.object.call(env, jni_str!("identity"), signature, &arguments)?.l()?;
             (!identity.is_null()).then(|| certified_key(env, &identity)).transpose()
         };
-        // Without a certificate the server refuses, and Java's own client then gets to try.
+        // On an error, send no certificate. If the server refuses, Java's HTTP client probes it.
         in_java(choose).ok()?
     }
 
@@ -140,7 +142,7 @@ impl SigningKey for Identity {
         Some(Box::new(self.clone()))
     }
 
-    /// Only a server chooses a cipher suite by this.
+    /// A placeholder: rustls uses this only on a server, to choose a cipher suite.
     fn algorithm(&self) -> SignatureAlgorithm {
         SignatureAlgorithm::Anonymous
     }

@@ -7,16 +7,16 @@ import org.apache.hadoop.io.WritableUtils;
 import org.apache.hadoop.util.MergeSort;
 
 /**
- * Some of a map's records on their way to the engine, as {@link Records}. Each key starts with its
- * partition, big-endian.
+ * A buffer of map output records for the engine, in the format of {@link Records}. Each key starts
+ * with its partition, big-endian.
  */
 final class Batch {
   static final int PARTITION_BYTES = Integer.BYTES;
-  /** What comes before a record's own key. */
+  /** The bytes before a record's serialized key: its two lengths and its partition. */
   static final int HEAD_BYTES = Records.HEADER_BYTES + PARTITION_BYTES;
-  /** A batch is handed on once it has this much. */
+  /** A batch goes to the sort once it holds this many bytes. */
   static final int FULL_BYTES = 1 << 20;
-  /** The engine takes a record of this size in any budget. */
+  /** The engine accepts a record of this size under any memory budget. */
   static final int RECORD_BYTES_MAX = 1 << 20;
 
   byte[] bytes;
@@ -29,7 +29,7 @@ final class Batch {
     bytes = new byte[capacity];
   }
 
-  /** The record that fills it usually fits too. */
+  /** Allocates spare capacity, so that the record that crosses FULL_BYTES usually fits. */
   Batch() {
     this(FULL_BYTES + FULL_BYTES / 16);
   }
@@ -42,7 +42,7 @@ final class Batch {
     return partitionAt(bytes, record + Records.HEADER_BYTES);
   }
 
-  /** Writes a record as an IFile has it, and returns where the next one starts. */
+  /** Writes a record in IFile format, and returns the offset of the next record. */
   int writeRecord(int record, DataOutput out) throws IOException {
     int keyBytes = Records.keyBytes(bytes, record) - PARTITION_BYTES;
     int valueBytes = Records.valueBytes(bytes, record);
@@ -57,7 +57,7 @@ final class Batch {
     endsWithLargeRecord = false;
   }
 
-  /** Copies the records into {@code sorted}, in order. Equal keys keep theirs. */
+  /** Sorts the records into {@code sorted}. The sort is stable. */
   void sortInto(Batch sorted, JobComparator order) {
     int[] starts = new int[records];
     for (int record = 0, start = 0; record < records; record++) {

@@ -13,16 +13,16 @@ import org.apache.hadoop.util.Progressable;
  * Hadoop's view of the merged records, which arrive in batches as one stream of
  * {@link Records}.
  *
- * <p>A batch may end inside a record. {@link #next} is false only once the source has said that the
- * stream is whole; every other ending is an exception.
+ * <p>A batch may end inside a record. {@link #next} returns false only when the source reports the
+ * end of the stream; if the stream stops for any other reason, it throws.
  */
 final class BatchIterator implements RawKeyValueIterator {
-  /** The most that one read gives. The JNI library has the same constant. */
+  /** The maximum size of a batch. The JNI library has the same constant. */
   static final int BATCH_BYTES = 256 << 10;
 
   /** Where the batches come from. */
   interface Source {
-    /** Returns a batch's size, 0 if none came within a moment, or -1 at the stream's end. */
+    /** Returns a batch's size, 0 if none is ready after a short wait, or -1 at the stream's end. */
     int read(byte[] into, int offset) throws IOException;
 
     float shareRead() throws IOException;
@@ -45,7 +45,7 @@ final class BatchIterator implements RawKeyValueIterator {
   private boolean ended;
 
   /**
-   * Closes {@code onEnd} when the reducer has reached the end or an error, or gives up.
+   * Closes {@code onEnd} at the end of the stream, on an error, or when this iterator is closed.
    *
    * @param order sees each batch before the reducer does, or is null
    */
@@ -95,12 +95,12 @@ final class BatchIterator implements RawKeyValueIterator {
     }
   }
 
-  /** Waits a moment for a batch or the stream's end, and tells whether either came. */
+  /** Waits briefly for a batch or the stream's end, and returns whether either arrived. */
   boolean poll() throws IOException {
     makeRoom();
     int count = source.read(bytes, limit);
-    // Only this holds off the task's timeout and sends the fetch failures while no reducer
-    // reports its progress.
+    // Until the reducer reports progress, only this call prevents the task's timeout and gets fetch
+    // failures sent to the application master.
     task.progress();
     ended = count < 0;
     limit += Math.max(count, 0);
@@ -112,7 +112,7 @@ final class BatchIterator implements RawKeyValueIterator {
     return count != 0;
   }
 
-  /** Leaves room for the rest of the next record and a batch beyond. */
+  /** Makes room in the buffer for the rest of the next record and one more batch. */
   private void makeRoom() {
     dropGiven();
     int size = Math.toIntExact(Math.max(nextRecordBytes(), 4096) + BATCH_BYTES);
@@ -121,7 +121,7 @@ final class BatchIterator implements RawKeyValueIterator {
     }
   }
 
-  /** Moves the unread bytes to the front. */
+  /** Adds the consumed bytes to {@code given}, and moves the unread bytes to the front. */
   private void dropGiven() {
     if (position > 0) {
       given.add(bytes, 0, position);
@@ -132,7 +132,10 @@ final class BatchIterator implements RawKeyValueIterator {
     }
   }
 
-  /** Ends the use of this iterator, frees its buffer, and tells what {@link #next} has given. */
+  /**
+   * Frees the buffer, and returns the length and checksum of the records that {@link #next} has
+   * returned. The iterator must not be read afterwards.
+   */
   Prefix abandon() {
     dropGiven();
     bytes = new byte[0];

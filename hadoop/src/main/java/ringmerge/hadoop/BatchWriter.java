@@ -7,7 +7,7 @@ import org.apache.hadoop.io.serializer.SerializationFactory;
 import org.apache.hadoop.io.serializer.Serializer;
 import org.apache.hadoop.mapred.JobConf;
 
-/** Serializes a mapper's or a combiner's records into batches. It is not safe for threads. */
+/** Serializes a mapper's or a combiner's records into batches. Not thread-safe. */
 final class BatchWriter<K, V> {
   /** Takes a batch, and returns an empty one. */
   interface Sink {
@@ -37,12 +37,12 @@ final class BatchWriter<K, V> {
     values.open(output);
   }
 
-  /** The records that the sink has not been given. */
+  /** The batch being filled, which the sink has not received yet. */
   Batch openBatch() {
     return batch;
   }
 
-  /** Returns the bytes of the key and the value. If it throws, the record has not been added. */
+  /** Returns the size of the key and value. If a serializer throws, the record is not added. */
   int write(K key, V value, int partition) throws IOException {
     checkClass("key", key, keyClass);
     checkClass("value", value, valueClass);
@@ -71,7 +71,7 @@ final class BatchWriter<K, V> {
 
   void flush() throws IOException {
     Batch full = batch;
-    // If the sink fails, it may still be reading the batch.
+    // If the sink throws, it may still be reading the full batch, so that must not be reused.
     batch = new Batch(Batch.HEAD_BYTES);
     batch = sink.exchange(full);
   }
@@ -83,7 +83,10 @@ final class BatchWriter<K, V> {
     }
   }
 
-  /** Appends to the batch. Writables use this stream as it is, and it takes no lock. */
+  /**
+   * Appends to the batch. As a DataOutputStream, it needs no wrapper for Writables, and unlike its
+   * superclass it takes no lock.
+   */
   private final class Output extends DataOutputStream {
     int end;
 

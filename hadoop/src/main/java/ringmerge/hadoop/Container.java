@@ -8,7 +8,7 @@ import org.apache.hadoop.yarn.conf.YarnConfiguration;
 import org.apache.hadoop.yarn.util.UnitsConversionUtil;
 import org.apache.hadoop.yarn.util.resource.ResourceUtils;
 
-/** What YARN has granted a task. YARN does not tell the task, so the settings are followed. */
+/** The size of a task's YARN container, inferred from settings since YARN does not report it. */
 final class Container {
   private static final String MINIMUM_MB = YarnConfiguration.RM_SCHEDULER_MINIMUM_ALLOCATION_MB;
 
@@ -20,16 +20,16 @@ final class Container {
   }
 
   /**
-   * The request, raised to the scheduler's minimum. Schedulers round further up, each in its own
-   * way, and that is left unused.
+   * The task's memory request, raised to the scheduler's minimum. A scheduler may round it up
+   * further, but each does so differently, so that extra memory is not counted.
    *
-   * @param node the settings of this node, which may differ from those that came with the job
+   * @param node this worker's settings, which may differ from the job's
    */
   static long memoryMb(JobConf conf, TaskKind kind, Configuration node) {
     int usual = YarnConfiguration.DEFAULT_RM_SCHEDULER_MINIMUM_ALLOCATION_MB;
     long requested = requestedMb(conf, kind);
     int minimum = conf.getInt(MINIMUM_MB, usual);
-    // The node's settings take a while to parse, which happens at their first use.
+    // Parsing the worker's settings is slow and happens on first use, so read them only if needed.
     return requested >= minimum
         ? requested : Math.max(requested, Math.min(minimum, node.getInt(MINIMUM_MB, usual)));
   }
@@ -53,7 +53,10 @@ final class Container {
     return size > 0 ? size : conf.getMemoryRequired(kind.type);
   }
 
-  /** A setting such as mapreduce.reduce.resource.memory-mb, which overrides the older one. */
+  /**
+   * Reads a resource request such as mapreduce.reduce.resource.memory-mb, which overrides
+   * mapreduce.reduce.memory.mb. Returns null if it is not set.
+   */
   private static ResourceInformation request(JobConf conf, TaskKind kind, String namePattern) {
     String prefix = isUber(conf) ? MRJobConfig.MR_AM_RESOURCE_PREFIX : kind.containerResources();
     return ResourceUtils.getRequestedResourcesFromConfig(conf, prefix).stream()

@@ -1,6 +1,6 @@
 package ringmerge.hadoop;
 
-/** Why a task has to go to the stock shuffle. The message is the reason in the task's log. */
+/** Says that a task must use Hadoop's stock code. The message is logged as the reason. */
 final class DelegateException extends Exception {
   private static final long serialVersionUID = 1;
 

@@ -5,12 +5,12 @@ import java.io.IOException;
 /**
  * One reduce in the native engine, with its threads and memory.
  *
- * <p>The handle is a pointer. It is used only under this object's lock and never after it has been
- * freed, which is what the JNI library relies on. No call blocks for long, unless the job's
- * own comparator or combiner does inside {@link #read}.
+ * <p>The handle is a native pointer. The JNI library relies on it being used only under this
+ * object's lock, and never after it is freed. No call blocks for long, unless the job's comparator
+ * or combiner blocks inside {@link #read}.
  */
 final class Engine implements BatchIterator.Source, TaskWatch.Watched {
-  /** How far the reduce has come. The JNI library writes these fields by name. */
+  /** The reduce's progress and statistics. The JNI library writes the numeric fields by name. */
   static final class Tally {
     long mapsDone;
     long mapsSkipped;
@@ -22,12 +22,12 @@ final class Engine implements BatchIterator.Source, TaskWatch.Watched {
     long mergesOnDisk;
     long peakMemoryBytes;
     long pendingIo;
-    /** These two are known once the engine has stopped. Either may be empty. */
+    /** slowestHost and fallbacks are set when the engine stops. Either may be empty. */
     String slowestHost = "";
     String fallbacks = "";
   }
 
-  /** Keys are out of order. The JNI library names this class. */
+  /** Keys are out of order. The JNI library throws this class by name. */
   static final class UnsortedException extends IOException {
     private static final long serialVersionUID = 1;
 
@@ -36,7 +36,7 @@ final class Engine implements BatchIterator.Source, TaskWatch.Watched {
     }
   }
 
-  /** A local map output does not match its checksum. The JNI library names this class. */
+  /** A local map output does not match its checksum. The JNI library throws this class by name. */
   static final class DamagedException extends IOException {
     private static final long serialVersionUID = 1;
 
@@ -71,7 +71,7 @@ final class Engine implements BatchIterator.Source, TaskWatch.Watched {
     addFile(handle(), map, file);
   }
 
-  /** Stops asking for an attempt. Its map is still awaited. */
+  /** Stops fetching from a map attempt. The reduce still waits for that map's output. */
   synchronized void withdrawAttempt(String attempt) throws IOException {
     withdraw(handle(), attempt);
   }
@@ -81,7 +81,7 @@ final class Engine implements BatchIterator.Source, TaskWatch.Watched {
     skip(handle(), map);
   }
 
-  /** The fetches that have failed since the last call, each as attempt, host and problem. */
+  /** The fetch failures since the last call, as three strings each: attempt, host and problem. */
   synchronized String[] takeFailures() throws IOException {
     return failures(handle());
   }
@@ -91,7 +91,7 @@ final class Engine implements BatchIterator.Source, TaskWatch.Watched {
     return fetched(handle());
   }
 
-  /** Once the engine has stopped, this gives its last tally. */
+  /** Returns the current tally, or the final one if the engine has stopped. */
   synchronized Tally takeTally() throws IOException {
     if (handle != 0) {
       latest = new Tally();
@@ -115,13 +115,13 @@ final class Engine implements BatchIterator.Source, TaskWatch.Watched {
     return handle == 0;
   }
 
-  /** {@link Failover} goes on without the engine. */
+  /** Frees memory by stopping the engine. {@link Failover} then continues the task without it. */
   @Override
   public void giveWay(String why) throws IOException {
     stop(why);
   }
 
-  /** Cancels what is left and returns once the threads and the memory are gone. */
+  /** Cancels the reduce, and returns once its threads have ended and its memory is freed. */
   @Override
   public synchronized void stop(String why) throws IOException {
     if (handle == 0) {

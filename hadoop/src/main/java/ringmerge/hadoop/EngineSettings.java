@@ -21,7 +21,7 @@ import org.apache.hadoop.security.UserGroupInformation;
 final class EngineSettings extends TaskSettings {
   private static final String AES = "AES/CTR/NoPadding";
 
-  /** Null unless the stock shuffle would run one. */
+  /** Null unless the stock shuffle would run a combiner. */
   final JobCombiner<?, ?> combiner;
   /** Empty unless the intermediate data is encrypted. */
   final byte[] spillKey;
@@ -38,7 +38,7 @@ final class EngineSettings extends TaskSettings {
   final byte[] secret;
   /** Java's name for the algorithm that signs requests. */
   final String hmac;
-  /** Zero means no limit. */
+  /** Zero means no timeout. */
   final long readTimeoutMs;
 
   EngineSettings(Context<?, ?> context) throws DelegateException {
@@ -61,7 +61,7 @@ final class EngineSettings extends TaskSettings {
     partition = context.getReduceId().getTaskID().getId();
     SecretKey key = context.getReduceTask().getShuffleSecret();
     secret = key == null ? new byte[0] : key.getEncoded();
-    // Hadoop takes the algorithm from this node's settings, not the job's, and names it in the key.
+    // Hadoop takes the algorithm from the worker's settings, not the job's, and puts it in the key.
     hmac = key == null ? "HmacSHA1" : key.getAlgorithm();
     tls = context.getLocalMapFiles() == null
         && conf.getBoolean(MRConfig.SHUFFLE_SSL_ENABLED_KEY, false) ? new ShuffleTls(conf) : null;

@@ -5,8 +5,8 @@ import org.apache.hadoop.mapred.InputSplit;
 import org.apache.hadoop.mapred.Reporter;
 
 /**
- * The task's reporter as the stock shuffle gets it: its six error counters become one number that
- * is not among the task's counters. {@link TaskCounters} says why.
+ * Wraps the task's reporter for the stock shuffle. Its six error counters are summed in one private
+ * counter, which is not among the task's counters. {@link TaskCounters} says why.
  */
 final class ErrorCountingReporter implements Reporter {
   private final Reporter task;

@@ -9,10 +9,10 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * The engine's records and, if the engine fails, the rest of them from the stock shuffle.
+ * Iterates over the engine's records and, if the engine fails, continues from the stock shuffle.
  *
- * <p>Invariant: the reducer gets each record once and in order, or the attempt fails. Only bad data
- * and an interrupt are not passed to the stock shuffle.
+ * <p>Invariant: the reducer gets each record once and in order, or the attempt fails. Every engine
+ * failure is delegated, except for bad data and interrupts.
  */
 final class Failover implements RawKeyValueIterator {
   private static final Logger LOG = LoggerFactory.getLogger(Failover.class);
@@ -22,7 +22,7 @@ final class Failover implements RawKeyValueIterator {
   private final EngineSettings settings;
   /** Null before {@link #run} and after {@link #close}. */
   private RawKeyValueIterator records;
-  /** What has ended the attempt. It is kept because a reducer may catch it and go on. */
+  /** The error that failed the attempt. It is rethrown, since a reducer may catch it and go on. */
   private IOException failure;
   /** Why the stock shuffle has taken over, if it has. */
   private String reason;
@@ -117,7 +117,8 @@ final class Failover implements RawKeyValueIterator {
   /** Called once the reducer has returned, and before its output is committed. */
   void finish() throws IOException {
     try {
-      // A reducer that stopped early has missed records if any later one sorts before its last.
+      // Check a declared order on the unread records too. If one of them sorts before the last
+      // record read, a reducer that stopped early has missed it.
       boolean more = settings.order.basis == KeyOrder.Basis.DECLARED;
       while (more && records == ours.records) {
         more = next();

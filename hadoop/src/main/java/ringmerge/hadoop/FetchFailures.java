@@ -15,15 +15,16 @@ import org.apache.hadoop.mapreduce.MRJobConfig;
 import org.apache.hadoop.yarn.conf.YarnConfiguration;
 
 /**
- * Decides which failed fetches the application master hears of. Has no I/O and is told the time.
+ * Decides which failed fetches to report to the application master. Does no I/O, and takes the time
+ * as an argument.
  *
- * <p>Invariant: a map is blamed only for a probe, in which Java's own HTTP client failed to fetch
- * it. The engine's failures merely start the probes. Probes are paced, counted and reported as the
- * fetches of Hadoop's Fetcher and ShuffleSchedulerImpl are, because the master adds up the reports
+ * <p>Invariant: a map is reported only after a failed probe, which is a fetch by Java's own HTTP
+ * client. The engine's failures only trigger probes. Probes are paced, counted and reported like
+ * the fetches of Hadoop's Fetcher and ShuffleSchedulerImpl, because the master adds up the reports
  * of all reducers and reruns a map after three.
  */
 final class FetchFailures {
-  /** Hadoop gives each try to connect this long, and makes no more than one in that time. */
+  /** Hadoop's timeout for one connection attempt, which is also its interval between attempts. */
   static final int CONNECT_TRY_MS = 60_000;
 
   /** The engine retries within milliseconds, so most failures need no probe. */
@@ -37,11 +38,11 @@ final class FetchFailures {
     BUSY,
     /** The connection was refused. */
     REFUSED,
-    /** The host has no address, no route or no answer to a connection. */
+    /** The host name does not resolve, there is no route, or connecting timed out. */
     UNREACHABLE,
-    /** The host took the connection, and did not reply in time. */
+    /** The host accepted the connection, but did not reply in time. */
     SILENT,
-    /** The reply's head is missing, an error, or not signed. */
+    /** The reply's headers are missing, have an error status, or lack a valid signature. */
     REJECTED,
     /** The reply's body is short or damaged. */
     BROKEN;
@@ -55,9 +56,9 @@ final class FetchFailures {
   static final class Suspect {
     final TaskAttemptID attempt;
     final String host;
-    /** The engine's latest problem with it. */
+    /** The engine's latest error message for this attempt. */
     String problem;
-    /** Whether a probe has got the start of it. Later probes read all of it. */
+    /** Whether a probe has read the map output's header. Later probes read the whole output. */
     boolean wasServed;
     private boolean isFailing;
     private int failures;
@@ -86,7 +87,7 @@ final class FetchFailures {
 
   FetchFailures(JobConf conf) {
     connectMs = conf.getInt(MRJobConfig.SHUFFLE_CONNECT_TIMEOUT, 180_000);
-    // With this setting on, a NodeManager may restart without losing its maps.
+    // With fetch retry enabled, a NodeManager may restart without its maps being rerun.
     bodyRetryMs = conf.getBoolean(MRJobConfig.SHUFFLE_FETCH_RETRY_ENABLED,
         conf.getBoolean(YarnConfiguration.NM_RECOVERY_ENABLED, false))
         ? conf.getInt(MRJobConfig.SHUFFLE_FETCH_RETRY_TIMEOUT_MS, 180_000)
@@ -124,7 +125,10 @@ final class FetchFailures {
     }
   }
 
-  /** What to probe now, by host. A host gives no more until {@link #handleHostProbed}. */
+  /**
+   * The suspects that are due for a probe, grouped by host. A host is not returned again until
+   * {@link #handleHostProbed} is called for it.
+   */
   Collection<List<Suspect>> pollProbes(long nowMs) {
     suspects.values().removeIf(suspect -> !isWanted(suspect));
     Map<String, List<Suspect>> due = new HashMap<>();
@@ -176,7 +180,7 @@ final class FetchFailures {
       throws DelegateException {
     count++;
     int failures = ++suspect.failures;
-    // These are the cases in which Hadoop may end the reducer, so Hadoop gets to judge them.
+    // Hadoop may fail the reducer in these two cases, so delegate and let the stock shuffle decide.
     if (failures >= failuresMax) {
       throw giveUp(suspect, "it has failed " + failures + " times");
     }

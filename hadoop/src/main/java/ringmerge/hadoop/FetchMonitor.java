@@ -18,7 +18,7 @@ import org.slf4j.LoggerFactory;
 import ringmerge.hadoop.FetchFailures.Outcome;
 import ringmerge.hadoop.FetchFailures.Suspect;
 
-/** Runs the probes that {@link FetchFailures} asks for, and makes the reports it decides on. */
+/** Runs the probes that {@link FetchFailures} schedules, and reports the failures it selects. */
 final class FetchMonitor implements AutoCloseable {
   private static final Logger LOG = LoggerFactory.getLogger(FetchMonitor.class);
 
@@ -26,7 +26,7 @@ final class FetchMonitor implements AutoCloseable {
   private final Engine engine;
   private final FetchFailures failures;
   private final FetchProbe probe;
-  /** It has no thread until a fetch has failed. */
+  /** This pool starts no thread until a fetch has failed. */
   private final ExecutorService probers;
   private final List<CompletableFuture<Map<Suspect, Outcome>>> running = new ArrayList<>();
 
@@ -39,7 +39,7 @@ final class FetchMonitor implements AutoCloseable {
         context.getJobConf().getInt(MRJobConfig.SHUFFLE_PARALLEL_COPIES, 5), Daemon::new);
   }
 
-  /** Never waits for a probe. */
+  /** Collects the engine's failures and finished probes, and starts due probes. Does not block. */
   void update(long nowMs) throws IOException, DelegateException {
     String[] failed = engine.takeFailures();
     for (int i = 0; i < failed.length; i += 3) {

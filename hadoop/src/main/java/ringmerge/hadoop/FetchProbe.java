@@ -20,7 +20,7 @@ import org.apache.hadoop.mapreduce.security.SecureShuffleUtils;
 import org.apache.hadoop.mapreduce.task.reduce.ShuffleHeader;
 import ringmerge.hadoop.FetchFailures.Outcome;
 
-/** Asks for one map output with the client and the signature of Hadoop's Fetcher, and drops it. */
+/** Requests one map output as Hadoop's Fetcher would, to test the server. Discards the data. */
 final class FetchProbe {
   private static final int TOO_MANY_REQUESTS = 429;
   private static final int ID_BYTES_MAX = 1000;
@@ -91,7 +91,7 @@ final class FetchProbe {
     connection.connect();
   }
 
-  /** ShuffleHeader can parse the header, but keeps its fields to its own package. */
+  /** Parses the header by hand, because ShuffleHeader's fields are package-private. */
   private Outcome readBody(DataInputStream body, TaskAttemptID attempt, boolean whole)
       throws IOException {
     try {

@@ -4,13 +4,13 @@ import java.io.IOException;
 import java.util.Arrays;
 import org.apache.hadoop.io.DataOutputBuffer;
 
-/** Sorts in Java: for a map whose output would not repay starting the engine, or if that fails. */
+/** Sorts in Java, for a map whose output is small or whose engine fails to start. */
 final class HeapSorts implements Sorts {
   private static final int UNSORTED = -1;
 
   private final JobComparator order;
   private final Batch[] slots = {new Batch(0), new Batch(0)};
-  /** For each slot, where its next record is. */
+  /** For each slot, the offset of the next record to read, or UNSORTED before the first read. */
   private final int[] positions = {UNSORTED, UNSORTED};
   private final DataOutputBuffer framed = new DataOutputBuffer();
 

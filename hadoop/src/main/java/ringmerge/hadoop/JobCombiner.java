@@ -21,15 +21,15 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Runs the job's combiner over what the engine spills, as Hadoop's MergeManagerImpl does. The trait
- * ForeignCombiner in src/merge/foreign.rs has the contract, and the JNI library calls this by name.
+ * Runs the job's combiner over what the engine spills, as Hadoop's MergeManagerImpl does. The JNI
+ * library calls its methods by name, to implement ForeignCombiner in src/merge/foreign.rs.
  *
- * <p>Invariant: the output has the input's groups, all of them and in their order. Where a combiner
- * gives anything else, its input is spilled as it is.
+ * <p>Invariant: the output has exactly the input's key groups, in the same order. If the combiner
+ * breaks that, its output is discarded and the input is spilled uncombined.
  */
 final class JobCombiner<K, V> {
   private static final Logger LOG = LoggerFactory.getLogger(JobCombiner.class);
-  /** An IFile's end marker and its checksum. */
+  /** The size of an IFile's end marker and checksum. */
   private static final int TRAILER_BYTES = 6;
 
   final RawComparator<K> grouping;
@@ -82,12 +82,11 @@ final class JobCombiner<K, V> {
     return Arrays.copyOfRange(output.getData(), start, readBytes);
   }
 
-  /** Whether the reducer gets other records than the maps wrote. */
+  /** Whether any combiner output was used, so that the records may differ from the maps' own. */
   boolean hasCombined() {
     return hasCombined;
   }
 
-  /** Leaves the heap to the reducer. */
   void freeBuffers() {
     input = new DataOutputBuffer();
     output = new DataOutputBuffer();
@@ -144,7 +143,7 @@ final class JobCombiner<K, V> {
         Records.keyBytes(input.getData(), group), output.getData(), outputKey, keyBytes) == 0;
   }
 
-  /** The records that the engine has written. */
+  /** Iterates over the records that the engine has passed to {@code write}. */
   private final class Input implements RawKeyValueIterator {
     private final DataInputBuffer key = new DataInputBuffer();
     private final DataInputBuffer value = new DataInputBuffer();

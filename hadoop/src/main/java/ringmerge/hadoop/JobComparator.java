@@ -4,14 +4,14 @@ import org.apache.hadoop.io.RawComparator;
 import org.apache.hadoop.util.Progressable;
 
 /**
- * The job's sort comparator as the engine's order. The JNI library calls it by name, and on one
- * thread at a time, so the comparator need not be safe for threads.
+ * Adapts the job's sort comparator for the engine. The JNI library calls its methods by name, on
+ * one thread at a time, so the comparator need not be thread-safe.
  *
- * <p>Many comparators never return 0, so as to keep equal keys out of one group. Such a tie shows
- * as the same sign whichever key comes first, and counts as equal here.
+ * <p>Many comparators never return 0, to keep equal keys in separate groups. They return the same
+ * sign for both argument orders instead. This class treats such a hidden tie as equality.
  */
 final class JobComparator {
-  /** Where the JNI library puts the keys of each call. It holds two of the engine's longest. */
+  /** The JNI library copies each call's keys here. It holds two keys of the maximum length. */
   final byte[] inbox = new byte[128 << 10];
 
   private final RawComparator<?> comparator;
@@ -24,7 +24,7 @@ final class JobComparator {
     this.task = task;
   }
 
-  /** Calls the comparator only once, unless it has been seen to hide a tie. */
+  /** Compares once, or in both argument orders if the comparator has been seen to hide a tie. */
   int compare(byte[] a, int startA, int lengthA, byte[] b, int startB, int lengthB) {
     if (!isProbed) {
       isProbed = true;
@@ -35,7 +35,7 @@ final class JobComparator {
         : comparator.compare(a, startA, lengthA, b, startB, lengthB);
   }
 
-  /** Whether the first key is certainly the greater. */
+  /** Whether the first key is strictly greater. A hidden tie gives false. */
   boolean isAfter(byte[] a, int startA, int lengthA, byte[] b, int startB, int lengthB) {
     return comparator.compare(a, startA, lengthA, b, startB, lengthB) > 0
         && compareBothWays(a, startA, lengthA, b, startB, lengthB) > 0;
@@ -46,7 +46,7 @@ final class JobComparator {
     return compareBothWays(inbox, 0, lengthA, inbox, lengthA, lengthB);
   }
 
-  /** What keys that are out of order may mean. */
+  /** The likely causes of out-of-order keys, for an error message. */
   String contradiction() {
     return (comparator instanceof PartitionOrder ? ((PartitionOrder) comparator).keys : comparator)
         .getClass().getName() + " may contradict itself, as on NaN or where a"

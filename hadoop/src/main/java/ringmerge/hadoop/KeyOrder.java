@@ -30,13 +30,16 @@ import org.apache.hadoop.mapreduce.lib.partition.KeyFieldBasedComparator;
 final class KeyOrder {
   static final String DECLARED = "ringmerge.key.order";
 
-  /** Why the order is taken to be the job's. */
+  /** How the order was determined. */
   enum Basis {
     /** Hadoop's own key and comparator. */
     BUILT_IN,
-    /** One of {@link KnownKeys}. {@link OrderCheck} samples it, in case a release differs. */
+    /**
+     * One of {@link KnownKeys}. {@link OrderCheck} checks a sample of the keys, in case another
+     * release of the program sorts them differently.
+     */
     KNOWN,
-    /** The user's word, which {@link OrderCheck} confirms for every key. */
+    /** Declared in a setting. {@link OrderCheck} verifies it for every key. */
     DECLARED,
     /** The job's own comparator decides. */
     JAVA
@@ -63,7 +66,7 @@ final class KeyOrder {
   /** One of raw, java, long-decreasing and key-fields, or a key type. */
   final String name;
   final Basis basis;
-  /** The setting that has declared it, or would. */
+  /** The name of the setting that declared the order, or else ringmerge.key.order. */
   final String declaredBy;
   final String fieldOptions;
   final byte[] fieldSeparator;
@@ -81,7 +84,8 @@ final class KeyOrder {
     Object serialization = new SerializationFactory(conf).getSerialization(key);
     boolean isWritable =
         serialization != null && serialization.getClass() == WritableSerialization.class;
-    // A site's word about a key class must not reach a job that sorts it in another way.
+    // If the job sets a comparator, look up that class and not the key class: a site-wide order for
+    // the key class must not apply to a job that sorts it differently.
     String ofClass = DECLARED + "." + conf.getTrimmed(MRJobConfig.KEY_COMPARATOR, key.getName());
     for (String setting : new String[] {DECLARED, ofClass}) {
       if (!conf.getTrimmed(setting, "").isEmpty()) {
@@ -107,7 +111,10 @@ final class KeyOrder {
     return comparator == STOCK_COMPARATORS.get(key) && !zerosTie(key) ? key.getName() : null;
   }
 
-  /** Older releases compare floating-point keys with the operators, and the engine does not. */
+  /**
+   * Whether this Hadoop release treats -0.0 and 0.0 as equal keys. Older releases do, because they
+   * compare with Java's operators. The engine does not.
+   */
   private static boolean zerosTie(Class<?> key) {
     WritableComparator comparator;
     if (key == FloatWritable.class) {

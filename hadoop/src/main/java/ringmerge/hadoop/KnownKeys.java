@@ -3,8 +3,8 @@ package ringmerge.hadoop;
 import java.util.regex.Pattern;
 
 /**
- * The keys of programs built on Hadoop that sort in one of the engine's own orders. Each is a
- * Writable, and counts only with the comparator that is named beside it.
+ * Key classes of programs built on Hadoop that sort in one of the engine's built-in orders. Each is
+ * a Writable, and matches only if the job also uses the comparator listed for it.
  */
 enum KnownKeys {
   HIVE("bytes", "org.apache.hadoop.hive.ql.io.HiveKey"),
@@ -31,7 +31,7 @@ enum KnownKeys {
     this.comparatorPattern = comparatorPattern;
   }
 
-  /** The name of the engine's order, or null. */
+  /** Returns the name of the engine's order for this key and comparator, or null if unknown. */
   static String orderOf(Class<?> key, Class<?> comparator) {
     for (KnownKeys known : values()) {
       if (key.getName().matches(known.keyPattern)

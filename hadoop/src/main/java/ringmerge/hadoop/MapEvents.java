@@ -35,7 +35,7 @@ final class MapEvents {
     pageSize = Math.min(Math.max(share, 100), 10_000);
   }
 
-  /** Asks for new events, if it is time to. */
+  /** If a poll is due, fetches new events from the application master and applies them. */
   void forward(long nowMs) throws IOException {
     while (nowMs >= dueMs) {
       for (TaskCompletionEvent event : nextPage(nowMs)) {

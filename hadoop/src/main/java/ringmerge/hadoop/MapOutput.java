@@ -33,15 +33,15 @@ import org.apache.hadoop.util.Progress;
 /**
  * Writes a map's file.out and its index.
  *
- * <p>Usually the engine has every record. What it cannot hold is spilled here, in Hadoop's own
- * format, and Hadoop's Merger then makes the output.
+ * <p>Usually the engine holds every record. Records that it cannot hold are spilled by this class
+ * in Hadoop's format, and Hadoop's Merger then merges those spills into the output.
  */
 final class MapOutput {
-  /** The NodeManager reads the output as a member of its group. */
+  /** Group-readable, so that the NodeManager can serve the output. */
   private static final FsPermission FOR_SHUFFLE = new FsPermission((short) 0640);
   private static final long UNKNOWN_SIZE = LocalDirAllocator.SIZE_UNKNOWN;
 
-  /** Gives each partition's records, in the order of the partitions. */
+  /** Writes one partition's records. It is called for each partition, in ascending order. */
   private interface Partitions {
     void write(int partition, OutputStream out) throws IOException;
   }
@@ -54,7 +54,7 @@ final class MapOutput {
   private final Counter spilledRecords;
   private final Map<Integer, List<Segment<Object, Object>>> spilled = new HashMap<>();
   private final List<Path> spillFiles = new ArrayList<>();
-  /** Null until a record has been spilled. */
+  /** Null until a large record has been spilled. */
   private SegmentWriter largeRecords;
   private Path largeRecordsFile;
   private int spilledSegments;
@@ -103,7 +103,10 @@ final class MapOutput {
         conf, disk, file, place.startOffset, place.partLength, settings.codec, true));
   }
 
-  /** Writes the output, from the engine's last records and all that has been spilled. */
+  /**
+   * Writes the output from {@code records} and all earlier spills. {@code leastBytes} is a lower
+   * bound on the uncompressed size of {@code records}.
+   */
   void write(SortedRecords records, long leastBytes) throws IOException {
     if (spilled.isEmpty()) {
       records.nextPartition();

@@ -19,16 +19,17 @@ import org.slf4j.LoggerFactory;
  *               without a combiner, batches go to kept
  * </pre>
  *
- * <p>The combiner runs where the stock collector runs it: on each buffer's worth of records, and at
- * the end if those were many. What it emits is sorted again, which costs the engine little.
+ * <p>The combiner runs when the stock collector would run it: after each sort buffer's worth of
+ * records, and once more at the end if it has run at least combine.minspills times. Its output is
+ * sorted again, which is cheap for the engine.
  */
 final class MapSort<K, V> implements Closeable {
   private static final Logger LOG = LoggerFactory.getLogger(MapSort.class);
-  /** What the stock collector's buffer holds for a record, besides its key and its value. */
+  /** The stock collector's metadata for each record, which also takes space in its buffer. */
   private static final int STOCK_RECORD_BYTES = 16;
   private static final long DISK_CHECK_BYTES = 16 << 20;
 
-  /** One of the two sorts, and what it has been given since it was last read. */
+  /** One of the two sorts, with the records and bytes added since it was last read. */
   private final class Slot {
     final int number;
     long records;
@@ -63,7 +64,7 @@ final class MapSort<K, V> implements Closeable {
   private final SortSettings settings;
   private final Context context;
   private final MapOutput output;
-  /** Null unless the job has one. */
+  /** Null unless the job has a combiner. */
   private final CombinerRunner<K, V> combiner;
   /** Null if the sorts are in the heap. */
   private final SortEngine engine;
@@ -85,7 +86,7 @@ final class MapSort<K, V> implements Closeable {
         counter(TaskCounter.COMBINE_INPUT_RECORDS), context.getReporter(), null);
     engine = startsEngine ? startEngine() : null;
     sorts = engine != null ? engine : new HeapSorts(settings.newJobComparator());
-    // In the heap, two sorts and a sorted copy share the room of the stock collector's buffer.
+    // In the heap, two sorts and a sorted copy must together fit in the stock buffer's size.
     spillBytes = engine != null ? settings.spillBytes : settings.spillBytes / 3;
     isOrderConfirmed = engine == null || settings.order.basis != KeyOrder.Basis.KNOWN;
   }
@@ -112,7 +113,10 @@ final class MapSort<K, V> implements Closeable {
     }
   }
 
-  /** The engine's scratch is not compressed, so it could fill a disk on which the job fits. */
+  /**
+   * Whether the records would take over a quarter of the free disk. Scratch is not compressed, so
+   * it could fill a disk that has room for the job's compressed spills.
+   */
   private boolean isDiskShort() {
     if (Math.abs(kept.bytes - diskCheckedAtBytes) < DISK_CHECK_BYTES) {
       return false;
@@ -121,7 +125,10 @@ final class MapSort<K, V> implements Closeable {
     return kept.bytes > settings.freeDiskBytes() / 4;
   }
 
-  /** Sorts the first batch on trial, in case a known key sorts in another way in this release. */
+  /**
+   * Sorts the first batch in the engine, and checks the result with the job's comparator. If they
+   * disagree, as they might in another release of a known program, switches to that comparator.
+   */
   private void confirmOrder(Batch batch) throws IOException {
     isOrderConfirmed = true;
     try {
@@ -179,7 +186,7 @@ final class MapSort<K, V> implements Closeable {
     }
   }
 
-  /** Writes out what the engine holds, and goes on in the least memory. */
+  /** Spills the engine's records, and restarts it with the minimum memory budget. */
   void shrink(String why) throws IOException, InterruptedException, ClassNotFoundException {
     if (engine != null && !isFinished && settings.memoryBytes > MemoryBudget.SMALLEST) {
       LOG.warn("ringmerge goes on in 16 MiB: {}", why);
@@ -200,7 +207,7 @@ final class MapSort<K, V> implements Closeable {
       last = fresh;
     }
     counter(TaskCounter.SPILLED_RECORDS).increment(last.records);
-    // Two lengths of a byte are the least that the file has for a record.
+    // In an IFile, each record also has two length fields of at least one byte each.
     long leastBytes = last.bytes + 2 * last.records;
     output.write(last.read(), leastBytes);
     close();

@@ -19,16 +19,16 @@ final class MemoryBudget {
   /** A map gains little from more, unless the job has asked for a larger sort buffer. */
   private static final long ENOUGH_FOR_MAP = 256 * MIB;
   private static final long NO_LIMIT = Long.MAX_VALUE;
-  /** Classes, compiled code, stacks and libraries. The collector's tables come on top. */
+  /** The JVM's classes, compiled code, stacks and libraries, without the GC's tables. */
   private static final long JVM_RESIDENT = 96 * MIB;
-  /** What the engine may hold beyond its budget. */
+  /** Resident memory that the engine may use beyond its budget. */
   private static final long ENGINE_RESIDENT = 32 * MIB;
   private static final long ENGINE_RESIDENT_FOR_EACH_MAP = 512;
-  /** A task that is this close to a limit needs the engine's memory for itself. */
+  /** The engine gives up its memory when the task comes this close to a container limit. */
   private static final long HEADROOM = 16 * MIB;
   /**
-   * What threads that have yet to start will map. Hadoop's scripts cap glibc's arenas; where that
-   * has been undone, each thread may reserve one of 64 MiB.
+   * Virtual memory that threads started later will map. Hadoop's scripts set MALLOC_ARENA_MAX;
+   * without it, each thread may reserve a glibc arena of 64 MiB.
    */
   private static final long VIRTUAL_GROWTH =
       System.getenv().getOrDefault("MALLOC_ARENA_MAX", "").isEmpty() ? 1536 * MIB : 192 * MIB;
@@ -74,8 +74,8 @@ final class MemoryBudget {
 
     long virtualLimit = (long) (containerBytes * (double) conf.getFloat(
         YarnConfiguration.NM_VMEM_PMEM_RATIO, YarnConfiguration.DEFAULT_NM_VMEM_PMEM_RATIO));
-    // The job sees only its own copy of the NodeManager's settings. A JVM that is past the limit
-    // already shows that the copy is not what the NodeManager enforces.
+    // The job has only its own copy of the NodeManager's settings. If the JVM is already over the
+    // virtual limit, the NodeManager is evidently not enforcing that limit.
     if (!conf.getBoolean(YarnConfiguration.NM_VMEM_CHECK_ENABLED, true)
         || virtualBytes > virtualLimit) {
       return new MemoryBudget(kind, budget, containerBytes, NO_LIMIT);
@@ -93,9 +93,10 @@ final class MemoryBudget {
   }
 
   /**
-   * What is outside the heap belongs to the job's process. So the engine takes memory that Hadoop
-   * would have filled inside the heap, and that the JVM now leaves untouched. Only garbage is left
-   * there, in a young generation of at most 60% of the heap.
+   * The engine's memory under Streaming and Pipes, where the job's child process owns the memory
+   * outside the heap. The engine takes as much as Hadoop's buffers would have filled in the heap,
+   * since the JVM now leaves that untouched. The heap then holds little but garbage, in a young
+   * generation of at most 60% of its size.
    */
   private static long shareOfHeap(JobConf conf, TaskKind kind, long heapBytes) {
     float shuffleShare = conf.getFloat(MRJobConfig.SHUFFLE_INPUT_BUFFER_PERCENT, 0.7f);
@@ -103,19 +104,19 @@ final class MemoryBudget {
         kind == TaskKind.MAP ? sortBufferBytes(conf) : (long) (heapBytes * (double) shuffleShare));
   }
 
-  /** Whether the budget is what a container seemed to have to spare. */
+  /** Whether the budget was inferred from the container's spare memory. */
   boolean isInferred() {
     return residentLimit != NO_LIMIT;
   }
 
-  /** Fails if the task turns out to need the memory that was taken to be spare. */
+  /** Throws if the task's memory use is too close to a limit of its container. */
   void checkSpare(long residentBytes, long virtualBytes) throws DelegateException {
     checkSpare("resident", residentBytes, residentLimit);
     checkSpare("virtual", virtualBytes, virtualLimit);
   }
 
   private void checkSpare(String measure, long used, long limit) throws DelegateException {
-    // A reduce drops what its engine holds, but a map has to write that out first.
+    // A map needs more headroom: it must spill the engine's records, where a reduce drops them.
     long headroom = kind == TaskKind.MAP ? Math.max(HEADROOM, bytes / 2) : HEADROOM;
     if (used > limit - headroom) {
       throw new DelegateException("the task has " + used / MIB + " MiB of " + measure + " memory"
@@ -131,7 +132,10 @@ final class MemoryBudget {
     return bytes;
   }
 
-  /** Some collectors leave a survivor space out of maxMemory. The last -Xmx is the one in force. */
+  /**
+   * The maximum heap size. Under some garbage collectors maxMemory omits a survivor space, so this
+   * also reads -Xmx, of which the last one applies.
+   */
   private static long heapBytes() {
     long flag = ManagementFactory.getRuntimeMXBean().getInputArguments().stream()
         .filter(argument -> argument.matches("-Xmx\\d+[kKmMgGtT]?"))

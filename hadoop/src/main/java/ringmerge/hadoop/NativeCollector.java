@@ -10,13 +10,13 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * The mapper's side of a map's sort. It only serializes, and from its first full batch on a
- * {@link SortThread} does the rest.
+ * The part of a map's sort that runs on the mapper's thread. It serializes records into batches. A
+ * {@link SortThread}, started at the first full batch, sorts them and writes the output.
  */
 final class NativeCollector<K, V> implements MapOutputCollector<K, V> {
   private static final Logger LOG = LoggerFactory.getLogger(NativeCollector.class);
 
-  /** Null until it is needed. */
+  /** Null until the first batch is handed over. A small map never starts the thread. */
   volatile SortThread sort;
 
   private final SortSettings settings;
@@ -63,7 +63,7 @@ final class NativeCollector<K, V> implements MapOutputCollector<K, V> {
     records.increment(1);
   }
 
-  /** Hadoop calls this again if it has failed, and then does not call {@link #close}. */
+  /** If a flush throws, Hadoop calls flush again and then skips {@link #close}. */
   @Override
   public synchronized void flush()
       throws IOException, InterruptedException, ClassNotFoundException {

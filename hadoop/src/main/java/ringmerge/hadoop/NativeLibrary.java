@@ -14,7 +14,7 @@ final class NativeLibrary {
 
   private NativeLibrary() {}
 
-  /** Fails at once where loading is sure to. */
+  /** Locates the library without loading it. Throws if the jar has none for this platform. */
   static URL find() throws DelegateException {
     String platform = System.getProperty("os.name") + "-" + System.getProperty("os.arch");
     URL library = NativeLibrary.class.getResource(platform + "/" + FILE);

@@ -14,8 +14,8 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Connects the engine to a task: completion events in; progress, counters and fetch failures out.
- * All of it happens on the task's own thread, between short waits for the first records.
+ * Connects the engine to a reduce task: passes it map completion events, and reports its progress,
+ * counters and fetch failures. This runs on the task's thread, between polls for the first records.
  */
 final class NativeShuffle {
   private static final Logger LOG = LoggerFactory.getLogger(NativeShuffle.class);
@@ -75,7 +75,7 @@ final class NativeShuffle {
     }
   }
 
-  /** Returns when every map is in, and tells whether the first records have come as well. */
+  /** Waits until every map is fetched, and returns whether the first records are ready too. */
   private boolean copy() throws IOException, InterruptedException, DelegateException {
     Map<TaskAttemptID, MapOutputFile> files = context.getLocalMapFiles();
     if (files != null) {
@@ -139,18 +139,18 @@ final class NativeShuffle {
     return records.poll();
   }
 
-  /** How to resume after {@code given}, which is all that {@link #records} has given. */
+  /** How to resume after {@code given}, the prefix that the reducer read from {@link #records}. */
   Resumption resumption(Prefix given) {
     return wholeGroups != null && settings.combiner.hasCombined()
         ? wholeGroups.after(given) : given;
   }
 
-  /** Call {@link #close} first. */
+  /** The summary for the task's log. Null until {@link #close} has been called. */
   String summary() {
     return summary;
   }
 
-  /** Settles the counters and frees the engine. A second call does nothing. */
+  /** Frees the engine and sets the final counters. A second call does nothing. */
   void close() throws IOException {
     if (summary == null) {
       summary = "the engine did not stop in order";

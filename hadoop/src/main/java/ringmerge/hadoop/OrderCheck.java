@@ -4,10 +4,10 @@ import java.io.IOException;
 import org.apache.hadoop.io.BytesWritable;
 import org.apache.hadoop.io.RawComparator;
 
-/** Checks with the job's own comparator that no key of the merged stream is less than the last. */
+/** Checks with the job's comparator that no key is less than the key before it. */
 final class OrderCheck {
   private static final int SHOWN_BYTES_MAX = 40;
-  /** A sample is the first period's keys, and then the start of each period. */
+  /** Sampling checks the first PERIOD_KEYS keys, then SAMPLED_KEYS of every PERIOD_KEYS. */
   private static final int PERIOD_KEYS = 4096;
   private static final int SAMPLED_KEYS = 64;
 

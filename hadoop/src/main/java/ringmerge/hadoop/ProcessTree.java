@@ -21,7 +21,7 @@ final class ProcessTree {
   private Set<String> found = Collections.emptySet();
   private Set<String> counted = Collections.singleton(SELF);
 
-  /** Reads the sizes of the processes that are known, which takes one file for each. */
+  /** Sums the memory of this process and its known descendants, reading one file for each. */
   ProcessTree measure() {
     residentBytes = 0;
     virtualBytes = 0;
@@ -35,8 +35,8 @@ final class ProcessTree {
   }
 
   /**
-   * Looks for descendants. One counts from the second time that it is found, because a child shows
-   * its parent's size until it has called exec.
+   * Updates the set of descendants. A process is counted only once two calls in a row have found
+   * it, because a forked child shows its parent's size until it calls exec.
    */
   void findDescendants() {
     counted = new HashSet<>(found);
@@ -61,7 +61,7 @@ final class ProcessTree {
     return line.startsWith(field) ? 1024 * Long.parseLong(line.replaceAll("\\D", "")) : 0;
   }
 
-  /** The files of a process or thread that has ended are empty here. */
+  /** Returns an empty string if the file's process or thread has ended. */
   private static String read(File file) {
     try {
       return new String(Files.readAllBytes(file.toPath()), ISO_8859_1);

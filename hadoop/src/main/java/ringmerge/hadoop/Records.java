@@ -1,7 +1,7 @@
 package ringmerge.hadoop;
 
 /**
- * The form in which records cross between Java and the engine.
+ * The format of the records that pass between Java and the engine.
  *
  * <pre>record = i32 key length, i32 value length, key, value        (little-endian)</pre>
  */
@@ -18,7 +18,7 @@ final class Records {
     return intAt(bytes, record + Integer.BYTES);
   }
 
-  /** As much as the bytes before {@code limit} tell: the header's size, until that is whole. */
+  /** The record's total size, or HEADER_BYTES if its header is not complete before limit. */
   static long size(byte[] bytes, int record, int limit) {
     return limit - record < HEADER_BYTES
         ? HEADER_BYTES

@@ -3,8 +3,11 @@ package ringmerge.hadoop;
 import java.io.IOException;
 import org.apache.hadoop.util.Progressable;
 
-/** What the reducer had been given when the engine failed. */
+/** The position that the reducer had reached when the engine failed. */
 interface Resumption {
-  /** Reads past that in the stock shuffle's records, and fails if they cannot continue it. */
+  /**
+   * Skips the stock shuffle's records up to this position. Throws if they do not match what the
+   * reducer has received.
+   */
   void skipIn(StableMerge records, Progressable task) throws IOException;
 }

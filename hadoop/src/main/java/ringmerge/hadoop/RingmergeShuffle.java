@@ -20,7 +20,7 @@ public final class RingmergeShuffle<K, V> implements ShuffleConsumerPlugin<K, V>
   private Context<K, V> context;
   private StockShuffle<K, V> stock;
   private EngineSettings settings;
-  /** These two are null if the task is delegated from the start, and then it has a reason. */
+  /** If the task is delegated from the start, engine and ours are null and reason says why. */
   private NativeShuffle engine;
   private Failover ours;
   private String reason;
@@ -73,7 +73,8 @@ public final class RingmergeShuffle<K, V> implements ShuffleConsumerPlugin<K, V>
   private void report() {
     LOG.info("ringmerge summary: {}; {}", engine == null ? "no engine ran" : engine.summary(),
         reason == null ? "not delegated" : "delegated: " + reason);
-    // The job's history keeps each attempt's last status. The reducer has only the task's own part.
+    // Put the reason in the attempt's status, which the job history keeps. Use the reduce phase's
+    // part of the status, which the reducer cannot overwrite.
     if (reason != null && context.getStatus().getPhase() == TaskStatus.Phase.REDUCE) {
       context.getReduceTask().getProgress().phase()
           .setStatus("reduce; ringmerge delegated: " + reason);

@@ -14,8 +14,8 @@ import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapreduce.CryptoUtils;
 
 /**
- * Writes IFile segments one after another, as Hadoop's IFile.Writer does, but from records that are
- * framed already. The codec, the checksum and the cipher are Hadoop's own.
+ * Writes consecutive IFile segments, like Hadoop's IFile.Writer, but from records that are already
+ * in IFile format. The codec, the checksum and the cipher are Hadoop's own.
  */
 final class SegmentWriter implements Closeable {
   /** A segment's records, without the end marker. */
@@ -24,7 +24,7 @@ final class SegmentWriter implements Closeable {
   }
 
   private static final byte[] END_MARKER = {-1, -1};
-  /** Hadoop's block codecs put a longer write in several chunks, which few other readers expect. */
+  /** Hadoop's block codecs split a longer write into chunks, which few other readers support. */
   private static final int WRITE_BYTES_MAX = 32 << 10;
 
   private final JobConf conf;

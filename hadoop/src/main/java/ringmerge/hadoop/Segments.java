@@ -18,7 +18,7 @@ final class Segments {
   /** Copies the stored bytes, checksum included, and fails if that checksum is wrong. */
   static void copy(InputStream in, long storedBytes, OutputStream out, Configuration conf,
       Progressable task) throws IOException {
-    // This stream stays open, as closing it would close the connection too.
+    // Do not close this stream: that would close the connection too.
     IFileInputStream checked = new IFileInputStream(in, storedBytes, conf);
     byte[] buffer = new byte[BUFFER_BYTES];
     for (long left = storedBytes; left > 0; ) {

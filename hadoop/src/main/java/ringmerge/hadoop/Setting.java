@@ -2,11 +2,14 @@ package ringmerge.hadoop;
 
 import org.apache.hadoop.mapred.JobConf;
 
-/** Reads a job's setting so that a wrong value is refused under the setting's name. */
+/** Reads a job's numeric setting, and names the setting in the error if its value is invalid. */
 final class Setting {
   private Setting() {}
 
-  /** The number may have a suffix such as m or g. {@code expected} words the range for the user. */
+  /**
+   * The number may have a suffix such as m or g. {@code expected} describes the valid range in the
+   * error message.
+   */
   static long number(JobConf conf, String name, long unset, long min, long max, String expected)
       throws DelegateException {
     String problem = name + " is \"" + conf.get(name) + "\"; give " + expected;

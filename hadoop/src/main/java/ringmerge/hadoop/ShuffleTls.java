@@ -22,8 +22,9 @@ import org.apache.hadoop.security.ssl.SSLFactory;
 import org.apache.hadoop.security.ssl.SSLHostnameVerifier;
 
 /**
- * Answers the engine's questions in a TLS handshake from the stores and the host name verifier that
- * Hadoop's Fetcher would use. The JNI library calls this by name, on the engine's threads.
+ * Verifies servers and chooses client certificates for the engine's TLS handshakes, with the key
+ * store, trust store and host name verifier that Hadoop's Fetcher would use. The JNI library calls
+ * its methods by name, on the engine's threads.
  */
 final class ShuffleTls {
   /** A client certificate, and its key. */
@@ -75,13 +76,13 @@ final class ShuffleTls {
     return factory.getTrustManagers();
   }
 
-  /** An SSLContext uses only that one too. */
+  /** Returns the first manager of a type, or null. SSLContext also uses only the first. */
   private static <T> T first(Class<T> type, Object[] managers) {
     return managers == null ? null
         : Stream.of(managers).filter(type::isInstance).map(type::cast).findFirst().orElse(null);
   }
 
-  /** Sets up a connection of Java's own client. */
+  /** Applies the TLS settings to a connection of Java's HTTP client. */
   void configure(HttpURLConnection connection) throws IOException {
     factory.configure(connection);
   }
@@ -91,14 +92,17 @@ final class ShuffleTls {
         .filter(SignatureScheme::isAvailable).mapToInt(scheme -> scheme.code).toArray();
   }
 
-  /** {@code isNamed} says that the host is among the certificate's alternative names. */
+  /**
+   * Verifies the server's chain and host name. {@code isNamed} means that the engine has already
+   * found the host among the certificate's subject alternative names.
+   */
   void checkServer(String host, byte[][] encoded, boolean isNamed)
       throws GeneralSecurityException, IOException {
     X509Certificate[] chain = new X509Certificate[encoded.length];
     for (int i = 0; i < chain.length; i++) {
       chain[i] = parse(encoded[i]);
     }
-    // This is Java's word for a key that signs the handshake, as it does in all of our suites.
+    // "UNKNOWN" is Java's authType for a key that signs the handshake, as in all of our suites.
     trust.checkServerTrusted(chain, "UNKNOWN");
     if (!isNamed) {
       ((SSLHostnameVerifier) factory.getHostnameVerifier()).check(host, chain[0]);
@@ -115,7 +119,7 @@ final class ShuffleTls {
     }
   }
 
-  /** Returns null if the key store has nothing that the server would take. */
+  /** Chooses a client certificate. Returns null if the key store has none that the server takes. */
   Identity identity(byte[][] issuers, int[] offered) throws GeneralSecurityException {
     X500Principal[] names =
         Arrays.stream(issuers).map(X500Principal::new).toArray(X500Principal[]::new);

@@ -7,7 +7,7 @@ import java.security.interfaces.ECKey;
 import java.security.spec.MGF1ParameterSpec;
 import java.security.spec.PSSParameterSpec;
 
-/** The signatures of a TLS handshake (RFC 8446, 4.2.3), as Java names them. The best is first. */
+/** TLS signature schemes (RFC 8446, 4.2.3) and their Java names, in order of preference. */
 enum SignatureScheme {
   ED25519(0x0807, "EdDSA", "Ed25519", 0),
   ECDSA_256(0x0403, "EC", "SHA256withECDSA", 256),
@@ -23,7 +23,7 @@ enum SignatureScheme {
   final int code;
   final String keyType;
   private final String algorithm;
-  /** Of the curve, or else of the hash. */
+  /** The size of the curve for ECDSA, or of the hash for RSA. */
   private final int bits;
 
   SignatureScheme(int code, String keyType, String algorithm, int bits) {
@@ -60,7 +60,7 @@ enum SignatureScheme {
     }
   }
 
-  /** In TLS 1.3 each of the ECDSA schemes is for one curve. */
+  /** Whether the key's curve, if any, fits. In TLS 1.3 each ECDSA scheme is for one curve. */
   boolean suits(PublicKey key) {
     return !(key instanceof ECKey)
         || ((ECKey) key).getParams().getCurve().getField().getFieldSize() == bits;

@@ -5,8 +5,8 @@ import java.io.IOException;
 /**
  * A map's sorts in the native engine, with their threads and memory.
  *
- * <p>The handle is a pointer. It is used only under this object's lock and never after it has been
- * freed, which is what the JNI library relies on.
+ * <p>The handle is a native pointer. The JNI library relies on it being used only under this
+ * object's lock, and never after it is freed.
  */
 final class SortEngine implements Sorts {
   long spilledRecords;
@@ -40,14 +40,14 @@ final class SortEngine implements Sorts {
     return batch(handle(), slot, into);
   }
 
-  /** Drops both sorts, and goes on with the settings as they are now. */
+  /** Discards both sorts, and starts a new engine with the current settings. */
   synchronized void restart() throws IOException {
     handle();
     close();
     handle = open(settings);
   }
 
-  /** Returns once the threads and the memory are gone. The figures are then complete. */
+  /** Frees the engine's threads and memory, and adds its statistics to this object's fields. */
   synchronized void close() throws IOException {
     long last = handle;
     handle = 0;

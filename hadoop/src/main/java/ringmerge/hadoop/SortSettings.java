@@ -16,23 +16,23 @@ import org.apache.hadoop.util.ReflectionUtils;
 class SortSettings extends TaskSettings {
   static final String SMALL = "ringmerge.map.small";
 
-  /** The engine's own limit, less the partition. */
+  /** The engine's limit on a key's length, minus the partition prefix. */
   private static final int KEY_BYTES_MAX = (64 << 10) - Batch.PARTITION_BYTES;
-  /** A sort key that is made of key fields can be many times as long as its key. */
+  /** A lower limit under KeyFieldBasedComparator, whose sort keys can be many times longer. */
   private static final int FIELDS_KEY_BYTES_MAX = 4 << 10;
 
   final Context context;
   final int partitions;
   final boolean isEncrypted;
   final boolean hasCombiner;
-  /** How many sorts the engine has at once. */
+  /** How many sorts the engine runs at once. */
   final int sorts;
   /** Null unless the map's output is compressed. */
   final CompressionCodec codec;
   final int keyBytesMax;
   /** A map with less output than this is sorted in Java. */
   final long smallBytes;
-  /** How full its buffer is when the stock collector spills, and so runs the combiner. */
+  /** The buffered bytes at which the stock collector spills, and so runs the combiner. */
   final long spillBytes;
   final int spillsForFinalCombine;
 
@@ -61,7 +61,7 @@ class SortSettings extends TaskSettings {
         ? ReflectionUtils.newInstance(conf.getMapOutputCompressorClass(DefaultCodec.class), conf)
         : null;
     keyBytesMax = order.name.equals("key-fields") ? FIELDS_KEY_BYTES_MAX : KEY_BYTES_MAX;
-    // A map cannot be done again within its attempt, so it does not rely on the user's word.
+    // A map cannot restart within its attempt, so it does not trust a declared order.
     if (order.basis == KeyOrder.Basis.JAVA || order.basis == KeyOrder.Basis.DECLARED) {
       comparator = newJobComparator();
     }
@@ -72,7 +72,7 @@ class SortSettings extends TaskSettings {
         new PartitionOrder(context.getJobConf().getOutputKeyComparator()), context.getReporter());
   }
 
-  /** On the emptiest of the task's disks. */
+  /** The free space of the scratch directory that has the most. */
   long freeDiskBytes() {
     return Arrays.stream(scratchDirs).mapToLong(dir -> new File(dir).getUsableSpace()).max()
         .getAsLong();

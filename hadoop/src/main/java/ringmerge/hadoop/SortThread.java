@@ -15,8 +15,8 @@ import java.util.concurrent.RejectedExecutionException;
 import org.apache.hadoop.security.UserGroupInformation;
 
 /**
- * Runs a {@link MapSort} beside the mapper. As on the stock collector's spill thread, the job's
- * comparator and combiner run here, one at a time.
+ * Runs a {@link MapSort} on a background thread. The job's comparator and combiner run on that one
+ * thread, as they do on the stock collector's spill thread.
  *
  * <p>Invariant: once a step has failed, every later one fails too, even if the mapper goes on.
  */
@@ -29,13 +29,16 @@ final class SortThread implements TaskWatch.Watched {
   private final long waitingBytesMax;
   private Throwable failure;
 
-  /** The thread inherits from the task, and not from the thread that happens to emit a record. */
+  /**
+   * The sort thread gets {@code task}'s class loader and runs as {@code user}. It cannot inherit
+   * them, since any thread that emits a record may call this constructor.
+   */
   SortThread(SortSettings settings, Thread task, UserGroupInformation user)
       throws IOException, ClassNotFoundException {
     this.settings = settings;
-    // The mapper goes on while a combiner runs, in heap that the stock collector would have used.
+    // While a combiner runs, batches queue up in heap that the stock collector would have used.
     waitingBytesMax = Math.max(settings.hasCombiner ? settings.spillBytes / 4 : 0, 4 << 20);
-    // From Java 23 on, a thread does not inherit the user, who has the key for encrypted spills.
+    // From Java 23 on, a thread does not inherit the user, whose credentials hold the spill key.
     thread = Executors.newSingleThreadExecutor(work -> {
       Thread sorter = new Thread(() -> user.doAs((PrivilegedAction<Void>) () -> {
         work.run();
@@ -49,7 +52,7 @@ final class SortThread implements TaskWatch.Watched {
     TaskWatch.start(this, settings.budget, TaskKind.MAP, task);
   }
 
-  /** Returns an empty batch. Waits if the sort is behind. */
+  /** Queues a full batch and returns an empty one. Blocks if too many batches are queued. */
   Batch add(Batch full) throws IOException {
     final boolean isLarge = full.endsWithLargeRecord;
     final long capacity = full.bytes.length;
@@ -59,7 +62,7 @@ final class SortThread implements TaskWatch.Watched {
       return full;
     }));
     if (isLarge) {
-      // The mapper's next record may need as much of the heap.
+      // Wait until the large record is spilled: the next record may need as much heap.
       while (!batches.isEmpty()) {
         await(batches.remove());
       }

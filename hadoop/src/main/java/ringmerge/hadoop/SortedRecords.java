@@ -11,7 +11,7 @@ import org.apache.hadoop.util.Progressable;
 
 /** Reads one of a map's sorts. As an iterator, it gives the current partition's records. */
 final class SortedRecords implements RawKeyValueIterator {
-  /** A batch, and the record that has filled it. */
+  /** Room for a full batch, plus one record of the maximum size. */
   static final int BUFFER_BYTES = BatchIterator.BATCH_BYTES + Batch.RECORD_BYTES_MAX + 64;
 
   private static final int END = Integer.MAX_VALUE;
@@ -35,7 +35,7 @@ final class SortedRecords implements RawKeyValueIterator {
     bytes = buffer;
   }
 
-  /** Moves to the next partition that has records, past what is left of this one. */
+  /** Skips the rest of this partition, and moves to the next one that has records. */
   boolean nextPartition() throws IOException {
     while (batchPartition == partition) {
       readBatch();

@@ -3,15 +3,15 @@ package ringmerge.hadoop;
 import java.io.IOException;
 
 /**
- * A map's two sorts, numbered as slots. A slot's sort starts with its first batch, takes no more
- * once it is being read, and is empty again after its end.
+ * A map's two sorts, in slots 0 and 1. A sort starts with its first batch, and accepts no more
+ * batches once reading has begun. After it has been read to its end, its slot is empty again.
  */
 interface Sorts {
   void add(int slot, Batch batch) throws IOException;
 
   /**
-   * Gives whole IFile records of one partition. Returns the partition in the high half and their
-   * length in the low one, 0 if none came within a moment, or -1 at the sort's end.
+   * Reads whole IFile records of one partition. Returns the partition in the high 32 bits and the
+   * byte count in the low 32; 0 if nothing is ready after a short wait; or -1 at the sort's end.
    */
   long read(int slot, byte[] into) throws IOException;
 }

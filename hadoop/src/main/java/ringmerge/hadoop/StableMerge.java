@@ -69,7 +69,7 @@ final class StableMerge implements RawKeyValueIterator {
     }
   }
 
-  /** Has the next call of {@link #next} give the current record again. */
+  /** Makes the next call of {@link #next} return the current record again. */
   void repeat() {
     repeats = true;
   }

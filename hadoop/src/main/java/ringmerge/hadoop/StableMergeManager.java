@@ -29,8 +29,9 @@ import org.apache.hadoop.mapreduce.task.reduce.MergeManager;
 import org.apache.hadoop.mapreduce.task.reduce.ShuffleClientMetrics;
 
 /**
- * Takes map outputs from Hadoop's fetchers and merges them in the engine's order: equal keys by
- * map, and then as that map wrote them. All go through files, since the reducer has the heap.
+ * Takes map outputs from Hadoop's fetchers and merges them in the engine's order: equal keys by map
+ * number, and then in the order that the map wrote them. Every map output goes to disk, since the
+ * running reducer needs the heap.
  */
 final class StableMergeManager<K, V> implements MergeManager<K, V> {
   private final Context<K, V> context;
@@ -50,7 +51,8 @@ final class StableMergeManager<K, V> implements MergeManager<K, V> {
 
   @Override
   public MapOutput<K, V> reserve(TaskAttemptID map, long rawBytes, int fetcher) throws IOException {
-    // Hadoop blames the map for a failure in shuffle, and this node for one here.
+    // Create the file now. Hadoop blames this worker for an error in reserve(), but blames the map
+    // for one in shuffle().
     File file = newFile(rawBytes);
     OutputStream out = create(file);
     return new MapOutput<K, V>(map, rawBytes, true) {
@@ -79,7 +81,7 @@ final class StableMergeManager<K, V> implements MergeManager<K, V> {
     };
   }
 
-  /** Only neighbours are merged, which keeps equal keys in order through any number of passes. */
+  /** Merges only adjacent files, which keeps equal keys in order through any number of passes. */
   @Override
   public RawKeyValueIterator close() throws IOException {
     int factor = Math.max(2, conf.getInt(MRJobConfig.IO_SORT_FACTOR, 10));
@@ -113,13 +115,13 @@ final class StableMergeManager<K, V> implements MergeManager<K, V> {
     return file;
   }
 
-  /** It is encrypted if the job asks for that. */
+  /** Creates a file, encrypted if the job encrypts its intermediate data. */
   private FSDataOutputStream create(File file) throws IOException {
     return CryptoUtils.wrapIfNecessary(conf,
         new FSDataOutputStream(new BufferedOutputStream(new FileOutputStream(file)), null));
   }
 
-  /** The files lose their names at once, so their space is freed however the task ends. */
+  /** Opens a merge and unlinks its files, so that their space is freed however the task ends. */
   private StableMerge open(List<File> inputs) throws IOException {
     StableMerge merge = new StableMerge(context, inputs);
     inputs.forEach(this::delete);
@@ -139,7 +141,7 @@ final class StableMergeManager<K, V> implements MergeManager<K, V> {
     file.delete();
   }
 
-  /** Closes and deletes whatever is left. */
+  /** Closes the final merge, and deletes any remaining files. */
   void discard() {
     if (lastMerge != null) {
       lastMerge.close();

@@ -20,15 +20,15 @@ final class StockShuffle<K, V> {
     this.counters = counters;
   }
 
-  /** Gives all of the task's records. */
+  /** Runs the whole stock shuffle, from the first record. */
   RawKeyValueIterator run() throws IOException, InterruptedException {
     shuffle = new Shuffle<>();
     return fetchAndMerge();
   }
 
   /**
-   * Gives the records that follow those which the engine gave. Hadoop's merge orders equal keys in
-   * no set way and may combine them, so only its fetchers are used here.
+   * Returns the records after those that the reducer got from the engine. Only Hadoop's fetchers
+   * are used, because its merge is not stable and may run the combiner.
    */
   RawKeyValueIterator resumeAfter(Resumption given) throws IOException, InterruptedException {
     stableMerges = new StableMergeManager<>(context);

@@ -6,12 +6,12 @@ import org.apache.hadoop.mapred.ShuffleConsumerPlugin.Context;
 import org.apache.hadoop.mapreduce.MRConfig;
 
 /**
- * Keeps the counters that are a shuffle's to keep, and the group {@code ringmerge}.
+ * Updates Hadoop's shuffle counters, and the counter group {@code ringmerge}.
  *
  * <p>Hadoop limits the counters and groups of a whole job, and a reduce cannot see how many the
- * other tasks use. So ours take the place of the six that the stock shuffle lists under
- * {@link #ERRORS} even at zero: of those only IO_ERROR is made, and only after an error.
- * Invariant: the plugin makes at most six counters outside Hadoop's framework groups.
+ * other tasks use. So our counters replace the six that the stock shuffle always creates under
+ * {@link #ERRORS}. Of those six, the plugin creates only IO_ERROR, and only after an error.
+ * Invariant: the plugin creates at most six counters outside Hadoop's framework groups.
  */
 final class TaskCounters {
   static final String ERRORS = "Shuffle Errors";
@@ -26,7 +26,10 @@ final class TaskCounters {
     this.context = context;
   }
 
-  /** Beside the stock shuffle and its six, there is no room for a counter of the maps. */
+  /**
+   * Counts the map only if the job uses our shuffle too. The stock shuffle creates its six error
+   * counters, so NATIVE_MAPS would be a seventh.
+   */
   static void countNativeMap(JobConf conf, Reporter reporter) {
     String shuffle = conf.getTrimmed(MRConfig.SHUFFLE_CONSUMER_PLUGIN);
     if (RingmergeShuffle.class.getName().equals(shuffle)) {
@@ -40,7 +43,7 @@ final class TaskCounters {
     set("DELEGATED_TASKS", 0);
   }
 
-  /** The stock shuffle counts its maps from zero. What the engine spilled stays counted. */
+  /** Resets the fetch counters, since the stock shuffle refetches. The spill counters stay. */
   void startDelegated() {
     set("NATIVE_TASKS", 0);
     set("DELEGATED_TASKS", 1);

@@ -13,9 +13,9 @@ enum TaskKind {
 
   final TaskType type;
   final Class<?> taskClass;
-  /** The setting for the engine's budget. */
+  /** The name of the setting for the engine's memory budget. */
   final String memory;
-  /** What the plugin replaces. */
+  /** The name of the Hadoop component that the plugin replaces, for messages. */
   final String stock;
 
   TaskKind(TaskType type, Class<?> taskClass, String memory, String stock) {

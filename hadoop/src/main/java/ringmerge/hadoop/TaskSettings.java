@@ -8,8 +8,8 @@ import org.apache.hadoop.mapred.TaskAttemptID;
 import org.apache.hadoop.mapreduce.MRConfig;
 
 /**
- * What the engine has to know about any task; the JNI library reads these fields by name. There is
- * an instance only for a task that the engine can serve safely.
+ * The settings that maps and reduces share; the JNI library reads these fields by name. The
+ * constructor throws if the engine cannot safely serve the task.
  */
 abstract class TaskSettings {
   static final String THREADS = "ringmerge.threads";
@@ -25,7 +25,7 @@ abstract class TaskSettings {
   final MemoryBudget budget;
   final int threads;
   final String[] scratchDirs;
-  /** The end of an error's message, which says what the task's next attempt will do. */
+  /** A suffix for error messages, which says when the task's attempts will be delegated. */
   final String nextAttempt;
   long memoryBytes;
   /** Null unless the job's own comparator decides the order. */
@@ -37,7 +37,7 @@ abstract class TaskSettings {
     order = KeyOrder.of(conf);
     budget = MemoryBudget.of(conf, kind, isLocal);
     memoryBytes = budget.bytes;
-    // The node's other cores belong to other containers.
+    // Use only the task's vcores: the worker's other cores belong to other containers.
     long cores = Math.min(Math.max(2, Container.cores(conf, kind)),
         order.basis == KeyOrder.Basis.JAVA ? JAVA_ORDER_THREADS_MAX : THREADS_MAX);
     threads =
@@ -46,8 +46,9 @@ abstract class TaskSettings {
   }
 
   /**
-   * A task cannot know why its earlier attempts ended. If the engine was the cause, leaving the
-   * later ones to Hadoop lets the job finish. Returns the text of {@link #nextAttempt}.
+   * Throws if this attempt must be delegated, and otherwise returns the text of
+   * {@link #nextAttempt}. A task cannot know why its earlier attempts ended. If the engine was the
+   * cause, delegating the later attempts lets the job finish.
    */
   private static String admitAttempt(JobConf conf, int attempt, TaskKind kind)
       throws DelegateException {
@@ -65,7 +66,7 @@ abstract class TaskSettings {
             + NATIVE_ATTEMPTS + ").";
   }
 
-  /** As in Hadoop, a bad disk is passed over. */
+  /** The task's writable local directories. As in Hadoop, a bad disk is skipped. */
   private static String[] scratchDirs(JobConf conf) throws DelegateException {
     String[] usable = Arrays.stream(conf.getTrimmedStrings(MRConfig.LOCAL_DIR))
         .map(dir -> new File(new Path(dir).toUri().getPath()))

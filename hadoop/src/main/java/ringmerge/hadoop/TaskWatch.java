@@ -7,35 +7,35 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Stops the engine of a task that ended without closing it, and tells one whose task needs its
- * memory.
+ * A watchdog thread. It stops the engine if its task ends without closing it, and makes the engine
+ * free memory if the task nears a limit of its container.
  *
  * <p>Hadoop skips the plugin's close when a reducer throws. Under LocalJobRunner and in uber jobs
- * the JVM and even the task's thread live on, and a collection may never come, as the memory is not
- * the heap's. So a task counts as over once its thread has died, has left its task's class, or has
- * begun another task.
+ * the JVM and even the task's thread live on, and garbage collection may never run, since the
+ * engine's memory is outside the heap. So a task counts as ended once its thread has died, has no
+ * MapTask or ReduceTask frame on its stack, or has begun another task.
  *
- * <p>A job may use memory outside the heap, which the default budget took to be spare. The engine
- * then gives way before the NodeManager kills the task.
+ * <p>A job may use memory outside the heap, which the default budget assumed to be spare. The
+ * engine must then free its memory before the NodeManager kills the task.
  */
 final class TaskWatch {
-  /** An engine, or its owner. These methods are called from another thread than the task's. */
+  /** An engine, or its owner. The watchdog calls these methods from its own thread. */
   interface Watched {
     boolean isStopped();
 
     void stop(String why) throws IOException;
 
-    /** Frees as much memory as it can. This is called once at most. */
+    /** Frees as much memory as possible. Called at most once. */
     void giveWay(String why) throws IOException;
   }
 
   private static final Logger LOG = LoggerFactory.getLogger(TaskWatch.class);
   private static final ThreadLocal<Watched> LATEST = new ThreadLocal<>();
   private static final long PERIOD_MS = 500;
-  /** Memory can grow by the budget's headroom in less than a period. */
+  /** Memory is checked more often, since it can outgrow the headroom within PERIOD_MS. */
   private static final long MEMORY_PERIOD_MS = 20;
   private static final String TASK_OVER = "the task seemed to have ended";
-  /** The JVM cuts the oldest frames from a stack trace of this depth. */
+  /** A stack trace of this depth may be truncated, and so lack the task's frame. */
   private static final int FRAMES_MAX = 1024;
 
   private TaskWatch() {}
@@ -82,7 +82,7 @@ final class TaskWatch {
     } while (!engine.isStopped() && isTaskRunning.getAsBoolean());
   }
 
-  /** Takes one period. */
+  /** Polls the task's memory use for PERIOD_MS, and throws if it nears a limit. */
   private static void watchMemory(MemoryBudget budget, ProcessTree processes)
       throws DelegateException, InterruptedException {
     processes.findDescendants();

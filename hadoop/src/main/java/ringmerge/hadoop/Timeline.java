@@ -8,7 +8,10 @@ import java.util.Map;
 import java.util.TreeMap;
 import java.util.stream.Collectors;
 
-/** Words a shuffle for an operator: what it waits for, and how it went. It is told the time. */
+/**
+ * Builds a shuffle's log messages: what it is waiting for, and its summary. Takes the time as an
+ * argument.
+ */
 final class Timeline {
   static final long WAIT_PERIOD_MS = 30_000;
 
@@ -44,7 +47,7 @@ final class Timeline {
     mergedMs = nowMs;
   }
 
-  /** What the shuffle is waiting for, once in each period, and otherwise null. */
+  /** Describes what the shuffle is waiting for, once every WAIT_PERIOD_MS; otherwise null. */
   String pollWait(Engine.Tally tally, long nowMs) {
     if (nowMs - toldMs < WAIT_PERIOD_MS) {
       return null;

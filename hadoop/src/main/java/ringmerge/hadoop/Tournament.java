@@ -4,8 +4,8 @@ import java.util.Arrays;
 import org.apache.hadoop.util.Progressable;
 
 /**
- * A loser tree over the keys of one slab, which the engine hands over some at a time. The trait of
- * this name in src/merge/foreign.rs has the contract, and the JNI library calls this by name.
+ * A loser tree over the keys of one slab, which the engine passes in batches. The JNI library calls
+ * it by name, to implement the trait Tournament in src/merge/foreign.rs.
  *
  * <pre>key = i32 length, i32 rank, bytes        (little-endian)</pre>
  */
@@ -19,7 +19,7 @@ final class Tournament {
 
   private final JobComparator order;
   private final Progressable task;
-  /** For each input: its keys, their end, and where its current key is. */
+  /** For each input: its batch of keys, the batch's end, and the current key's start and length. */
   private final byte[][] keys;
   private final int[] ends;
   private final int[] starts;
@@ -27,7 +27,10 @@ final class Tournament {
   /** Node 1 is the root, and input i enters at node (inputs + i) / 2. */
   private final int[] losers;
   private int inputsUnseen;
-  /** The array that an input had last. It keeps the last winner's key through one more call. */
+  /**
+   * The key array that the latest refill replaced. The next refill reuses it; until then it still
+   * holds the previous winner's key, for the order check.
+   */
   private byte[] spare = new byte[0];
   private int last = -1;
   private int lastStart;
@@ -48,7 +51,10 @@ final class Tournament {
     inputsUnseen = inputs;
   }
 
-  /** Gives an input the first {@code bytes} of the inbox. Returns the number of winners. */
+  /**
+   * Refills an input with the first {@code bytes} of the inbox, and merges until an input needs a
+   * refill. Returns the number of entries written to {@link #winners}.
+   */
   int play(int input, int bytes) {
     task.progress();
     byte[] lastKeys = keys[input];
@@ -64,7 +70,8 @@ final class Tournament {
     int count = 0;
     int winner = last < 0 ? build(1) : replay(input);
     while (lengths[winner] != ENDED) {
-      // A key that is less than the one before it in its input beats every other input's too.
+      // An out-of-order key wins right after its predecessor, so check only when an input wins
+      // twice in a row.
       if (winner == last && order.isAfter(
           lastKeys, lastStart, lastLength, keys[winner], starts[winner], lengths[winner])) {
         winners[count++] = ~winner;
@@ -86,7 +93,10 @@ final class Tournament {
     return count;
   }
 
-  /** Neighbours can be in order while the whole is not, if the comparator is not transitive. */
+  /**
+   * Checks the winner against the previous sample. Under a comparator that is not transitive,
+   * adjacent keys can be in order while distant keys are not.
+   */
   private void sample(byte[] lastKeys) {
     byte[] key = Arrays.copyOfRange(lastKeys, lastStart, lastStart + lastLength);
     if (sampled != null && order.isAfter(sampled, 0, sampled.length, key, 0, key.length)) {

@@ -7,10 +7,10 @@ import org.apache.hadoop.io.RawComparator;
 import org.apache.hadoop.util.Progressable;
 
 /**
- * Holds back each of the combiner's groups until it is whole.
+ * Buffers each group of the combiner's grouping comparator until the group is complete.
  *
- * <p>The stock shuffle cannot make the engine's combined records again. So if the engine fails, the
- * task can only resume after a group, and this keeps the reducer from having seen part of one.
+ * <p>The stock shuffle cannot reproduce the engine's combined records. So if the engine fails, the
+ * task can resume only at a group boundary, and the reducer must not have seen part of a group.
  */
 final class WholeGroups implements BatchIterator.Source {
   /** A larger group is passed on in parts. */
@@ -24,7 +24,7 @@ final class WholeGroups implements BatchIterator.Source {
   private int position;
   private int released;
   private int limit;
-  /** Where the last whole record starts and ends. They are equal before the first. */
+  /** The start and end of the last complete record. They are equal until a record arrives. */
   private int last;
   private int lastEnd;
   private byte[] releasedKey;
@@ -51,7 +51,7 @@ final class WholeGroups implements BatchIterator.Source {
     return count == 0 && ended ? -1 : count;
   }
 
-  /** It never fails, so an engine that has stopped keeps no released record from the reducer. */
+  /** Returns a cached value, so that released records can still be read after the engine stops. */
   @Override
   public float shareRead() {
     return shareRead;
@@ -89,7 +89,7 @@ final class WholeGroups implements BatchIterator.Source {
     releasedBytes += released;
   }
 
-  /** Moves what is held to the front, and leaves room for a batch behind it. */
+  /** Moves the held bytes to the front, and makes room for a batch after them. */
   private void makeRoom() {
     if (released > 0) {
       System.arraycopy(bytes, released, bytes, 0, limit - released);
@@ -103,7 +103,7 @@ final class WholeGroups implements BatchIterator.Source {
     }
   }
 
-  /** How to resume if the reducer has had {@code given} of these records. */
+  /** How to resume after {@code given}, the prefix of this stream that the reducer has read. */
   Resumption after(Prefix given) {
     return (records, task) -> {
       if (isInsideGroup || given.bytes() != releasedBytes) {
