@@ -1,7 +1,7 @@
-//! Disk-to-disk merges on both back ends, beside what fio gets from the same disk.
+//! Compares disk-to-disk merges on both I/O back ends with what fio gets from the same disk.
 //!
-//! The job is `terasort`, 2 GiB in 2000 maps, with 64 MiB of memory and a merge factor of 16. A pass
-//! reads and writes each byte once, so fio does half of each, and both rates count a byte once.
+//! The job is `terasort`, 2 GiB in 2000 maps, with 64 MiB of memory and a merge factor of 16. A merge pass reads and
+//! writes each byte once, so fio does half reads and half writes. Both rates count only the bytes written.
 
 mod support;
 
@@ -20,7 +20,7 @@ fn fio_bytes_per_s(dir: &Path) -> Option<f64> {
     report["jobs"][0]["write"]["bw_bytes"].as_f64()
 }
 
-/// Returns the bytes a second of the passes after the last map, which have the disk to themselves.
+/// Returns the bytes per second of the merge passes after the last map arrived, which have the disk to themselves.
 fn reduce(files: &[std::path::PathBuf], scratch: &Path, io: IoMode) -> f64 {
     let node = Node::builder()
         .memory(64 << 20)

@@ -1,4 +1,4 @@
-//! The merge kernel beside `itertools::kmerge_by`: one core, the same bytes, the same result.
+//! Compares the merge kernel with `itertools::kmerge_by`: one core, the same bytes, the same result.
 //!
 //! Each contender parses the records, finds the groups and reads a byte of each value. Ours also
 //! checks the order and keeps equal keys in input order; `kmerge` does neither.
@@ -14,7 +14,7 @@ use ringmerge::format::Writable;
 use ringmerge::{Cursor, Job, Merge, Node, Order, Source};
 use support::Totals;
 
-/// Reads a segment whose lengths are all under 128, as these workloads' are.
+/// Reads a segment whose key and value lengths are all under 128, as they are in these workloads.
 #[derive(Clone, Copy)]
 struct Records<'a> {
     rest: &'a [u8],
@@ -68,7 +68,7 @@ fn standalone(segments: &[Bytes]) -> (Totals, Duration) {
     (totals, start.elapsed())
 }
 
-/// The final merge of a node with one thread, and the iterator, which share one core.
+/// Times the final merge of a one-thread node together with its iterator, both on one core.
 #[inline(never)]
 fn engine(node: &Node, segments: &[Bytes]) -> (Totals, Duration) {
     let (inputs, mut groups) =

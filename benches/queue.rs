@@ -1,5 +1,5 @@
-//! What a hand-off between stages costs: the bounded lock-free queue beside the standard library's,
-//! and a map output's whole way from a source, through that queue, to the planner.
+//! Measures a hand-off between stages: the bounded lock-free queue against the standard library's
+//! channel, and the engine's whole cost for one tiny map output.
 
 #[path = "../src/task/queue.rs"]
 #[expect(dead_code, unused_imports, reason = "only sending and receiving are timed")]
@@ -13,7 +13,7 @@ use ringmerge::format::{Codec, MapOutputWriter};
 use ringmerge::{Job, Node, Order, Source};
 
 const ITEMS: u32 = 400_000;
-/// As between the fetchers and the planner.
+/// The capacity of the queue between the fetchers and the planner.
 const CAPACITY: usize = 256;
 
 /// About the size of a segment's description.

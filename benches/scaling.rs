@@ -11,7 +11,7 @@ use tempfile::TempDir;
 /// A job, and the flags that it is reduced with.
 struct Workload(TempDir, &'static str);
 
-/// `flags` are those of `gen`.
+/// Generates a job with `ringmerge gen` and `flags`.
 fn workload(flags: &str, reduce_flags: &'static str) -> Workload {
     let job = support::generate(flags);
     nix::unistd::sync();
@@ -100,7 +100,7 @@ fn small_reduces(case: &str) {
     println!("{case}: {:?} for each, of 4 maps and 40 records", start.elapsed() / REDUCES);
 }
 
-/// Measures, and prints a line that starts with its name.
+/// Runs one case, and prints a line that starts with the given name.
 type Case = fn(&str);
 
 fn main() {

@@ -29,7 +29,7 @@ struct Service {
     cancels: AtomicU64,
 }
 
-/// Input `input` of `inputs` has every such number below `records`.
+/// A source whose keys are `input`, `input + inputs`, and so on, below `records`.
 fn series(input: u64, inputs: u64, records: u64) -> Source {
     Source::from_fn(async move |mut out| {
         for number in (input..records).step_by(inputs as usize) {
@@ -40,7 +40,7 @@ fn series(input: u64, inputs: u64, records: u64) -> Source {
 }
 
 impl Service {
-    /// Merges 1 GB from 32 inputs, on all cores. One in five is dropped on the way.
+    /// Merges 1 GB from 32 inputs, on all cores. One merge in five is dropped partway.
     fn compact(&self, rng: &mut Rng) -> Result<()> {
         const RECORDS: u64 = 10_000_000;
         let groups = self.node.merge(&self.job, (0..32).map(|input| series(input, 32, RECORDS)))?;
@@ -65,7 +65,7 @@ impl Service {
         Ok(())
     }
 
-    /// Sorts 13 to 420 MB, with a pause before the end and another while it reads. Some are cancelled.
+    /// Sorts 13 to 420 MB, with a pause before `finish` and another while reading. One sort in five is cancelled.
     fn sort(&self, rng: &mut Rng) -> Result<()> {
         let (records, mut sorter) = (1u64 << rng.u32(17..23), self.node.sort(&self.job)?);
         for index in 0..records {
@@ -88,7 +88,7 @@ impl Service {
         Ok(())
     }
 
-    /// 200 records: from four sources, four writers or a sorter.
+    /// Starts a reduce of 200 records. `kind` picks four sources, a sorter or four writers.
     async fn start_small(&self, kind: u64) -> Result<Groups> {
         if kind == 0 {
             return self.node.merge(&self.job, (0..4).map(|input| series(input, 4, 200)));

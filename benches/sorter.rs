@@ -1,6 +1,6 @@
-//! The library's sorter beside grenad's: the same records, memory and disk, and a stable sort on both sides.
+//! Compares the library's sorter with grenad's: the same records, memory and disk, and a stable sort on both sides.
 //!
-//! Both spill to `$TMPDIR`. The CPU time is the median of three runs, and the wall time the least.
+//! Both spill to `$TMPDIR`. The CPU time is the median of three runs, and the wall time is their minimum.
 
 mod support;
 
@@ -37,7 +37,7 @@ impl Case {
         }
     }
 
-    /// Each side returns the bytes of the values that it has read.
+    /// Sorts with this library. Like `grenads`, it returns the total bytes of the values that it read back.
     fn ours(self) -> u64 {
         let node = Node::builder().memory(MEMORY_BYTES as u64);
         let node = node.scratch_dir(std::env::temp_dir()).start().unwrap();
@@ -63,7 +63,7 @@ impl Case {
     }
 }
 
-/// grenad has one value for each key.
+/// Concatenates the values of equal keys, since grenad keeps only one value for each key.
 struct Concatenate;
 
 impl grenad::MergeFunction for Concatenate {

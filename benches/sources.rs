@@ -1,7 +1,7 @@
-//! A node over the caller's own sources, beside a binary heap and grenad's merger.
+//! Compares a node that merges the caller's own sources with a binary heap and with grenad's merger.
 //!
-//! Each contender merges the same 256 MB in memory, and copies each value out, as a compaction would. Figures are medians of five
-//! interleaved runs. The CPU time is that of all threads.
+//! Each contender merges the same 256 MB in memory, and copies each value out, as a compaction
+//! would. Figures are medians of five interleaved runs. The CPU time is that of all threads.
 
 mod support;
 
@@ -18,7 +18,7 @@ use ringmerge::{Bytes, Error, Job, Node, Order, Source};
 const KEY_BYTES: usize = 16;
 const TOTAL_BYTES: usize = 256_000_000;
 
-/// The same records twice: back to back, and as grenad's tables.
+/// The same records in two forms: concatenated, and as grenad's tables.
 struct Data {
     record_bytes: usize,
     flat: Vec<Bytes>,
@@ -83,7 +83,7 @@ impl Data {
     }
 }
 
-/// A contender's output block, its count of records, and when it had the first.
+/// A contender's output block, its count of records, and when the first record arrived.
 #[derive(Default)]
 struct Reading {
     block: Vec<u8>,

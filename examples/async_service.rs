@@ -54,7 +54,7 @@ async fn main() -> Result<()> {
     let node = Arc::new(Node::builder().memory(256 << 20).start()?);
     let clients: JoinSet<_> = (0..2000).map(|_| client(Arc::clone(&node))).collect();
 
-    // The host needs some of its memory back.
+    // Suppose that the rest of the process needs some of the node's memory.
     tokio::time::sleep(Duration::from_millis(10)).await;
     node.set_memory(128 << 20)?;
     node.shrunk().await;

@@ -1,4 +1,4 @@
-//! Sorts four times the node's memory in random records, pushed from several threads.
+//! Sorts random records that total four times the node's memory, pushed from several threads.
 
 use ringmerge::{Error, Job, Node, Order, SortWriter};
 

@@ -61,7 +61,7 @@ fn scan(
     Ok(found)
 }
 
-/// Rewrites all `tables` as ones that do not overlap. Each is built on the core that merges its keys.
+/// Rewrites `tables` as new tables whose key ranges do not overlap. Each is built on the core that merges its keys.
 fn compact(node: &Node, tables: &[PathBuf], dir: &Path) -> Result<Vec<PathBuf>> {
     let sources = tables.iter().map(|path| table_source(path.clone(), [0; 4]..[0xff; 4]));
     let groups = node.merge(&Job::new(Order::raw()).range_bytes(2 << 20), sources)?;
@@ -79,7 +79,7 @@ fn compact(node: &Node, tables: &[PathBuf], dir: &Path) -> Result<Vec<PathBuf>> 
     outputs.enumerate().map(store).collect()
 }
 
-/// What one generation of clients has written.
+/// The entries that clients wrote in one generation. A higher generation is newer.
 fn written(generation: u32) -> Memtable {
     let value = |key: u32| {
         vec![generation as u8; if (key + generation).is_multiple_of(11) { 0 } else { 200 }]

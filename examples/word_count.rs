@@ -12,7 +12,7 @@ use ringmerge::{Inputs, Job, Node, Order};
 const MAPS: u32 = 600;
 const WORDS_PER_MAP: usize = 1500;
 
-/// A map's share of a text in which a few words are common and most are rare.
+/// One map's input: random words, of which a few are common and most are rare.
 fn split(map: u32) -> Vec<String> {
     let mut random = fastrand::Rng::with_seed(map.into());
     let word = |_| {

@@ -83,8 +83,8 @@ pub fn cpu_s() -> f64 {
     std::time::Duration::from(time).as_secs_f64()
 }
 
-/// Touches and frees 768 MiB of huge pages. A virtual machine's first touch of a page can cost ten times as much as a
-/// later one.
+/// Touches and frees 768 MiB of huge pages. In a virtual machine, the first touch of a page can
+/// cost ten times as much as a later one.
 pub fn warm_memory() {
     let node = ringmerge::Node::builder().memory(2 << 30).scratch_limit(0).start().unwrap();
     let (inputs, _groups) = node.reduce(&ringmerge::Job::new(ringmerge::Order::raw()), 2).unwrap();

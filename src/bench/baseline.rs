@@ -1,4 +1,4 @@
-//! An earlier report, and what has changed since. It reads the JSON of every version.
+//! Reads an earlier JSON report, of any version, and finds what has changed since.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,15 +13,15 @@ use crate::job::error::usage;
 use crate::job::text_file;
 use crate::job::units::show_bytes;
 
-/// A probe is one short measurement, so it counts as changed only by this factor.
+/// A probe is one short, noisy measurement, so it counts as changed only if it differs by at least this factor.
 const PROBE_CHANGE_MIN: f64 = 1.5;
 
 pub struct Baseline(Vec<Summary>);
 
-/// What is compared of one result.
+/// The figures of one result that are compared between reports.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Summary {
-    /// Version 0.1.0 has none.
+    /// Reports of version 0.1.0 have no date.
     #[serde(default)]
     pub date: Option<String>,
     pub swept: Swept,
@@ -31,7 +31,7 @@ pub struct Summary {
     pub cpu_s: Spread,
     pub peak_rss_bytes: Option<u64>,
     pub runs: Vec<Run>,
-    /// For each run.
+    /// The mean of one run.
     #[serde(default)]
     pub scratch_written_bytes: u64,
     #[serde(default)]
@@ -58,10 +58,10 @@ pub struct Latency {
 
 #[derive(Serialize)]
 pub struct Change {
-    /// Of the time for each byte.
+    /// The change in the time per byte.
     #[serde(flatten)]
     pub time: Difference,
-    /// What is different about the machine and the settings.
+    /// The differences in the machine and the settings.
     pub conditions: Vec<Condition>,
     pub baseline: Summary,
 }
@@ -84,7 +84,7 @@ impl Baseline {
         })
     }
 
-    /// The result to compare a point with: the only one, or that of the same point.
+    /// The baseline's result to compare a point with: its only result, or else the one with the same swept flags.
     pub fn counterpart(&self, swept: &Swept) -> Option<&Summary> {
         self.0.iter().find(|before| self.0.len() == 1 || before.swept == *swept)
     }
@@ -129,7 +129,7 @@ fn summaries(report: &Value) -> Result<Vec<Summary>> {
 }
 
 fn conditions(report: &Value, result: &Value) -> BTreeMap<String, Value> {
-    // Version 0.1.0 has some of these only at the top.
+    // Version 0.1.0 has some of these only at the report's top level, and not in each result.
     let own = [
         "version",
         "machine",
@@ -148,7 +148,7 @@ fn conditions(report: &Value, result: &Value) -> BTreeMap<String, Value> {
     for (name, value) in own.into_iter().chain(engine) {
         value.into_iter().for_each(|value| flatten(name.into(), value, &mut conditions));
     }
-    // These are not what was in force, or repeat it.
+    // The workload's defaults may have been overridden, and the settings already list the scratch directories.
     conditions.retain(|name, _| !name.starts_with("workload.default_") && !name.ends_with(".dir"));
     conditions
 }
@@ -169,7 +169,7 @@ fn flatten(name: String, value: &Value, into: &mut BTreeMap<String, Value>) {
     }
 }
 
-/// What only one of the two reports tells is left out.
+/// Conditions that only one of the two reports has are left out.
 fn changed_conditions(
     before: &BTreeMap<String, Value>,
     now: BTreeMap<String, Value>,
@@ -184,7 +184,7 @@ fn changed_conditions(
 }
 
 impl Condition {
-    /// Its value before and now, for people.
+    /// The old and the new value, formatted for display.
     pub fn shown(&self) -> [String; 2] {
         [&self.before, &self.now].map(|value| match (value, value.as_f64()) {
             (_, Some(bytes)) if self.name.ends_with("bytes") => show_bytes(bytes as u64),

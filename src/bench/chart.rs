@@ -20,9 +20,9 @@ const COLOURS: [RGBColor; 6] = [
 pub(super) struct Chart {
     pub x_title: String,
     pub y_title: &'static str,
-    /// The names of x = 0, 1 and so on. Without any, x is a number.
+    /// The labels for x = 0, 1 and so on. If there are none, the x axis is numeric.
     pub categories: Vec<String>,
-    /// Whether each y is the logarithm of what its label says.
+    /// Whether the y values are base-10 logarithms. The labels then show the original values.
     pub is_logarithmic: bool,
     pub curves: Vec<Curve>,
 }
@@ -34,7 +34,7 @@ pub(super) struct Curve {
     /// A baseline's curve is dashed.
     pub is_baseline: bool,
     pub points: Vec<(f64, f64)>,
-    /// An x, and the least and the most y there.
+    /// Error bars, each as `[x, lowest y, highest y]`.
     pub ranges: Vec<[f64; 3]>,
 }
 
@@ -43,7 +43,7 @@ impl Curve {
         COLOURS[self.colour % COLOURS.len()]
     }
 
-    /// The CSS of its line in a legend.
+    /// The CSS for this curve's sample line in the legend.
     pub fn style(&self) -> String {
         let (RGBColor(red, green, blue), line) =
             (self.colour(), if self.is_baseline { "dashed" } else { "solid" });
@@ -121,7 +121,7 @@ impl Chart {
     }
 }
 
-/// Without the zeros after its point.
+/// Formats a number with up to three decimals, and no trailing zeros.
 fn number(value: f64) -> String {
     ((value * 1e3).round() / 1e3 + 0.0).to_string()
 }

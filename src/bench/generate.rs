@@ -18,25 +18,25 @@ use crate::job::units::{self, MEMORY_BYTES_MIN};
 use crate::job::{self, NewJob};
 use crate::{Job, Node, Order};
 
-/// What a record takes while it is sorted, besides its key and value.
+/// The memory that a record takes while it is sorted, besides its key and value.
 const RECORD_OVERHEAD_BYTES: u64 = 36;
 
 /// A synthetic job.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Spec {
-    /// The kind of records [default: terasort, or custom with any of its flags]
+    /// The kind of records [default: terasort; custom with --key-size, --value-size or --duplicates]
     #[arg(long)]
     pub workload: Option<Workload>,
-    /// Serialized keys and values of the whole job, before compression
+    /// Total size of the job's serialized keys and values, before compression
     #[arg(long, value_name = "SIZE", default_value = "64m", value_parser = units::size)]
     pub bytes: u64,
-    /// Map outputs
+    /// The number of map outputs
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     pub maps: u32,
-    /// Partitions
+    /// The number of partitions
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = job::partition_count())]
     pub partitions: u32,
-    /// none, zlib, gzip, bzip2, snappy, lz4 or zstd
+    /// The map outputs' codec: none, zlib, gzip, bzip2, snappy, lz4 or zstd
     #[arg(long, default_value = "none")]
     pub codec: Codec,
     /// The same flags and seed give the same map outputs
@@ -45,10 +45,10 @@ pub struct Spec {
     /// Make a tenth of the maps empty, and a tenth 300 times as large as the rest
     #[arg(long)]
     pub skew: bool,
-    /// Custom workload: the size of a key [default: 16]
+    /// Custom workload: the size of a key, up to 1g [default: 16]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub key_size: Option<u64>,
-    /// Custom workload: the size of a value [default: 100]
+    /// Custom workload: the size of a value, up to 1g [default: 100]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub value_size: Option<u64>,
     /// Custom workload: the share of records, 0 to 1, that have one of 1024 common keys [default: 0]
@@ -69,7 +69,7 @@ pub fn generate(
     let mut seeds = Rng::with_seed(spec.seed);
     let maps: Vec<_> = spec.map_bytes(&mut seeds).into_iter().map(|n| (n, seeds.u64(..))).collect();
 
-    // A map far beyond the memory would spill, and could fill a disk that the user has not named.
+    // Refuse a map that does not fit in memory: it would spill, and could fill a disk that the user has not named.
     let (largest, record_bytes) =
         (maps.iter().map(|map| map.0).fold(0, u64::max), workload.record_bytes(shape));
     let needed = largest.saturating_add(largest / record_bytes * RECORD_OVERHEAD_BYTES);
@@ -113,7 +113,7 @@ pub fn generate(
                     (record.partition, record.key, record.value)
                 })
             };
-            // One thread's failure leaves no maps for the others.
+            // On a failure, skip the remaining maps, so that the other threads stop too.
             write().inspect_err(|_| next_map.store(maps.len(), Ordering::Relaxed))?;
             on_progress(bytes);
         }

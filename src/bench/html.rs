@@ -1,4 +1,4 @@
-//! The report as one page that needs no other file and runs no script.
+//! The report as one HTML page that needs no other file and runs no script.
 
 use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -111,7 +111,7 @@ impl Report {
     }
 }
 
-/// A baseline's curve has the colour of the one with its name.
+/// Finds or adds a curve. A baseline's curve gets the colour of the current curve with the same name.
 fn curve_named<'a>(curves: &'a mut Vec<Curve>, name: &str, is_baseline: bool) -> &'a mut Curve {
     let found =
         curves.iter().position(|curve| curve.name == name && curve.is_baseline == is_baseline);
@@ -220,7 +220,7 @@ fn table(rows: &[Vec<String>]) -> Markup {
     }
 }
 
-/// Nothing, if the chart has no curve.
+/// A chart with its heading and legend, or nothing if the chart has no curve.
 fn figure(heading: &str, chart: &Chart) -> Result<Markup> {
     Ok(html! {
         @if !chart.curves.is_empty() {

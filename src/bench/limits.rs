@@ -1,7 +1,8 @@
-//! Measures what this machine can do without the engine: copy memory, drain the server, and write
-//! and read each scratch directory.
+//! Probes what this machine can do without the engine: copy memory, download from the server, and
+//! write and read each scratch directory.
 //!
-//! Each probe keeps its best round, and ends within about two seconds however slow its subject is.
+//! A network or disk probe keeps the best of a few rounds. It ends after about two seconds, unless
+//! a server or a disk stalls.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -35,13 +36,13 @@ const PROBE_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default, Serialize)]
 pub struct Limits {
-    /// On all cores together.
+    /// The sum over all cores.
     pub memory_copy_bytes_per_s: f64,
-    /// What a client here gets from the servers if it discards the bytes. `None` without servers, and under TLS.
+    /// The servers' throughput to a client here that discards the bytes. `None` without servers, and under TLS.
     pub network_bytes_per_s: Option<f64>,
-    /// What such a client gets on their own machines, if they are ours.
+    /// The sum of the servers' loopback rates. It is known only for a generated workload.
     pub server_bytes_per_s: Option<f64>,
-    /// The sum of their `--rate`, if each has one.
+    /// The sum of the servers' `--rate` limits, if each has one.
     pub rate_limit_bytes_per_s: Option<u64>,
     pub scratch: Vec<ScratchLimit>,
 }
@@ -92,7 +93,7 @@ impl Limits {
         })
     }
 
-    /// All directories together. Those that share a file system count once.
+    /// The sum of the scratch directories' rates. Directories that share a file system count once.
     pub fn scratch_rates(&self) -> Option<Rates> {
         let devices = self.scratch.iter().map(|limit| Some((limit.device, limit.rates?)));
         let devices: BTreeMap<u64, Rates> = devices.collect::<Option<_>>()?;
@@ -103,10 +104,10 @@ impl Limits {
     }
 }
 
-/// Deals out the numbers below `count` to `threads` threads, until they or the time run out.
-/// `work` is given a number and the deadline, and returns the bytes that it moved.
+/// Runs `work` on `threads` threads for each number below `count`, until the numbers or the time
+/// run out. `work` is given a number and the deadline, and returns the bytes that it moved.
 ///
-/// Returns the best rate of a few rounds, and how many numbers that one dealt.
+/// Returns the best rate of a few rounds, and how many numbers that round reached.
 fn best_rate(
     threads: usize,
     count: u64,
@@ -136,7 +137,7 @@ fn best_rate(
     Ok(best)
 }
 
-/// An empty buffer with room for `bytes`, that leaves the allocator as it was.
+/// An empty buffer with room for `bytes`. Its capacity is over 32 MiB, so that freeing it does not retune malloc.
 ///
 /// Once glibc has freed a block of up to 32 MiB, each thread's heap keeps twice as much free memory
 /// resident, which the report would charge to the engine. Untouched capacity costs nothing.
@@ -166,7 +167,7 @@ fn memory_copy_bytes_per_s(workload_bytes: u64) -> Result<f64> {
 
 /// A shuffle client that discards what it is sent.
 pub struct Drain<'a> {
-    /// The job's maps are dealt to them in turn.
+    /// The servers. The job's maps are assigned to them round-robin.
     pub hosts: &'a [String],
     pub secret: Secret<'a>,
     pub job_id: &'a str,
@@ -174,7 +175,7 @@ pub struct Drain<'a> {
 }
 
 impl<'a> Drain<'a> {
-    /// So many ids fit in a request line.
+    /// This many map ids fit in one request line.
     const MAPS_AT_ONCE_MAX: usize = 64;
     const READ_BYTES: usize = 256 << 10;
     const TIMEOUT: Duration = Duration::from_secs(30);
@@ -212,7 +213,7 @@ impl<'a> Drain<'a> {
             Some((Reply::Ok, _)) => {}
             reply => bail!("the server answered {:?}", reply.map(|(reply, _)| reply)),
         }
-        // A read that waits for a full buffer costs half the CPU of one that takes what has come.
+        // `MSG_WAITALL` waits for a full buffer, which costs half the CPU time of reading whatever has arrived.
         let mut buffer = Box::new_uninit_slice(Self::READ_BYTES);
         stream.set_read_timeout(Some(PROBE_TIME))?;
         while Instant::now() < deadline {
@@ -239,7 +240,7 @@ impl ScratchLimit {
         let (is_in_ram, file) = (file.is_in_ram(), &file.file);
         let is_direct = !is_in_ram && fcntl(file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).is_ok();
         let rates = is_direct.then(|| Self::rates(file, bytes, interrupt));
-        // Some file systems take the flag and refuse the I/O.
+        // Some file systems accept `O_DIRECT`, and then refuse the I/O.
         let is_refusal = |error: &anyhow::Error| {
             error
                 .downcast_ref::<io::Error>()
@@ -260,17 +261,17 @@ impl ScratchLimit {
     fn rates(file: &File, bytes: u64, interrupt: &Interrupt) -> Result<Rates> {
         let block_bytes = Self::BLOCK_BYTES as u64;
         let blocks = bytes.min(Self::FILE_BYTES_MAX).div_ceil(block_bytes).max(1);
-        // As in the engine: a direct write that extends a file runs alone.
+        // Preallocate, as the engine does, because the kernel serializes direct writes that extend a file.
         let _ = fallocate(file, FallocateFlags::empty(), 0, (blocks * block_bytes) as libc::off_t);
 
-        // In huge pages, as the engine's are: a transfer from small ones is split into many pieces.
+        // Use huge pages, as the engine does, because a transfer from small pages is split into many pieces.
         let buffer_bytes = Self::DEPTH * Self::BLOCK_BYTES;
         let mut memory = buffer_for(buffer_bytes + Self::HUGE_PAGE_BYTES);
         let skipped = memory.as_ptr().align_offset(Self::HUGE_PAGE_BYTES);
         let aligned = memory.spare_capacity_mut()[skipped..].as_mut_ptr();
         // SAFETY: the range is inside the vector's capacity, and this advice changes no contents.
         unsafe { libc::madvise(aligned.cast(), buffer_bytes, libc::MADV_HUGEPAGE) };
-        // Random, so that no drive can compress it.
+        // Random data, so that no drive can compress it.
         memory.resize(skipped + buffer_bytes, 0);
         fastrand::fill(&mut memory);
         let buffers: Vec<_> = memory[skipped..].chunks_exact_mut(Self::BLOCK_BYTES).collect();
@@ -285,7 +286,7 @@ impl ScratchLimit {
         };
         let (write_bytes_per_s, written) =
             rate(blocks, |file, buffer, at| file.write_all_at(buffer, at))?;
-        // A block that was never written would be read without the drive.
+        // Read only the blocks that were written. For the others the kernel returns zeros without using the drive.
         let (read_bytes_per_s, _) = rate(written, File::read_exact_at)?;
         Ok(Rates { write_bytes_per_s, read_bytes_per_s })
     }

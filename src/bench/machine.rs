@@ -1,4 +1,4 @@
-//! What the kernel tells of this machine and this process, so that two reports can be compared.
+//! Facts from the kernel about this machine and this process, so that two reports can be compared.
 //!
 //! A figure that `/proc` or `/sys` does not give is `None`, never a guess.
 
@@ -22,7 +22,7 @@ pub struct Machine {
     pub kernel: String,
     pub architecture: &'static str,
     pub cpu: Option<String>,
-    /// Those that the affinity mask and the cgroup's quota allow.
+    /// The number of cores that the affinity mask and the cgroup's quota allow.
     pub cores: usize,
     pub memory_bytes: u64,
     /// The kernel's policy: `always`, `madvise` or `never`.
@@ -53,7 +53,7 @@ pub struct Placement {
     pub name: String,
     pub core: Option<usize>,
     pub numa_node: Option<usize>,
-    /// Whether it may run on that core alone.
+    /// Whether the thread's affinity mask has only one core.
     pub pinned: bool,
 }
 
@@ -61,7 +61,7 @@ impl Placement {
     pub fn of(thread: &ThreadUse) -> Self {
         let stat =
             fs::read_to_string(format!("/proc/self/task/{}/stat", thread.id)).unwrap_or_default();
-        // The 39th field. The second is the name, in brackets, and may hold spaces.
+        // The core is the 39th field. The second field is the name, in parentheses, and may contain spaces.
         let core = stat
             .rsplit_once(')')
             .and_then(|(_, rest)| rest.split_whitespace().nth(36)?.parse().ok());
@@ -88,18 +88,18 @@ fn field(path: &str, name: &str) -> Option<String> {
     Some(pairs.find(|pair| pair.0.trim() == name)?.1.trim().into())
 }
 
-/// This walks the page tables, so it is not for timed runs.
+/// This process's memory in transparent huge pages. Reading it walks the page tables, so avoid it in timed runs.
 pub fn huge_page_bytes() -> Option<u64> {
     let kib = field("/proc/self/smaps_rollup", "AnonHugePages")?;
     Some(1024 * kib.strip_suffix(" kB")?.parse::<u64>().ok()?)
 }
 
-/// Makes the kernel forget the peak of resident memory, which the probes have set.
+/// Resets this process's peak resident memory, which the probes have raised. Returns whether that worked.
 pub fn reset_peak_rss() -> bool {
     fs::write("/proc/self/clear_refs", "5").is_ok()
 }
 
-/// For how long these cores have been idle since boot, summed.
+/// The total idle time of `cores` since boot.
 pub fn idle_s(cores: &[usize]) -> Option<f64> {
     let stat = fs::read_to_string("/proc/stat").ok()?;
     let ticks = |core: &usize| -> Option<u64> {
@@ -112,7 +112,7 @@ pub fn idle_s(cores: &[usize]) -> Option<f64> {
     Some(ticks as f64 / sysconf(SysconfVar::CLK_TCK).ok()?? as f64)
 }
 
-/// Of the child processes that have ended.
+/// The CPU time of the child processes that have ended.
 pub fn children_cpu_s() -> Result<f64> {
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
     Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
@@ -127,7 +127,7 @@ fn cores_of(thread: Pid) -> Result<Vec<usize>> {
     Ok((0..CpuSet::count()).filter(|&core| set.is_set(core) == Ok(true)).collect())
 }
 
-/// Confines this thread, and those that it starts from now on.
+/// Restricts this thread, and the threads that it starts from now on, to `cores`.
 pub fn run_on(cores: &[usize]) -> Result<()> {
     let mut set = CpuSet::new();
     let filled = cores.iter().try_for_each(|&core| set.set(core));

@@ -26,7 +26,7 @@ use crate::{Node, Snapshot};
 
 const HUGE_PAGES_PERIOD: Duration = Duration::from_millis(50);
 
-/// All that one point of a sweep is measured with.
+/// Everything that is needed to measure one point of a sweep.
 pub struct Point<'a> {
     pub swept: Swept,
     pub tuning: Tuning,
@@ -38,34 +38,34 @@ pub struct Point<'a> {
     pub interrupt: &'a Interrupt,
 }
 
-/// A point that has been warmed up, and takes timed runs.
+/// A point that has been warmed up, and is ready for timed runs.
 pub struct Trial<'a> {
     point: Point<'a>,
     node: Arc<Node>,
-    /// The warm-up's partitions.
+    /// The warm-up's partition reports, which each timed run must match.
     checked: Vec<PartitionReport>,
     huge_page_bytes: Option<u64>,
-    /// `None` if the probes' peak could not be forgotten.
+    /// `None` if the peak could not be reset after the probes.
     peak_rss_bytes: Option<u64>,
-    /// The counters before the first run, and after the last.
+    /// The counters before the first timed run. `last` has those after the latest run.
     first: Neighbours,
     last: (Snapshot, Neighbours),
     runs: Vec<(Run, Figures)>,
     confinement: Confinement,
 }
 
-/// Keeps this thread on a point's cores. The engine pins its stages, but not the reducer.
+/// Restores this thread's affinity when dropped. `warm_up` sets it, as the engine does not pin the reducer's thread.
 struct Confinement {
     /// The cores that the thread had before.
     allowed: Vec<usize>,
 }
 
-/// CPU time outside this process.
+/// A reading of the CPU time that is spent outside this process.
 #[derive(Clone, Copy)]
 struct Neighbours {
     at: Instant,
     server_cpu_s: f64,
-    /// Of the Streaming reducers that have ended.
+    /// The CPU time of the Streaming reducers that have ended.
     pipe_cpu_s: f64,
     idle_s: Option<f64>,
 }
@@ -117,7 +117,7 @@ impl Trial<'_> {
         Arc::clone(&self.node)
     }
 
-    /// One timed run, and nothing else. It counts once it is given to [`Self::record`].
+    /// Does one timed run. Pass its report to [`Self::record`] to have it checked and counted.
     pub fn run(&self) -> Result<runner::Report> {
         self.point.run(&self.node)
     }
@@ -139,12 +139,12 @@ impl Trial<'_> {
         Ok(self.runs.len())
     }
 
-    /// The times of the runs so far, of which there must be one.
+    /// The wall times of the runs so far. At least one run must have been recorded.
     pub fn times(&self) -> Sample {
         Sample::of(self.runs.iter().map(|(run, _)| run.wall_s))
     }
 
-    /// How many cores were neither idle nor ours.
+    /// The mean number of cores that other processes kept busy during the runs.
     fn other_cores(&self) -> Option<f64> {
         let (before, (_, after)) = (&self.first, &self.last);
         let ours = self.runs.iter().map(|(_, run)| run.cpu_s + run.pipe_cpu_s + run.server_cpu_s);
@@ -222,7 +222,7 @@ impl Trial<'_> {
 
 impl Drop for Confinement {
     fn drop(&mut self) {
-        // The thread has run on these cores before. If they are gone, the next point says so.
+        // This fails only if those cores are no longer available, and then the next point reports it.
         let _ = machine::run_on(&self.allowed);
     }
 }
@@ -245,7 +245,7 @@ fn partitions(report: &runner::Report) -> io::Result<Vec<PartitionReport>> {
 
 const WRONG: &str = "wrong result, which is a bug in ringmerge or a fault of this machine";
 
-/// The reducer got the generator's records, each once, in key order and grouped by key.
+/// Checks that the reducer got each generated record once, in key order and grouped by key.
 fn check_digests(partitions: &[PartitionReport], generated: &[Totals]) -> Result<()> {
     ensure!(partitions.len() == generated.len(), "{WRONG}: partitions are missing");
     for (report, totals) in partitions.iter().zip(generated) {
@@ -265,7 +265,7 @@ fn check_digests(partitions: &[PartitionReport], generated: &[Totals]) -> Result
     Ok(())
 }
 
-/// A timed run counts what `reduce` always counts, so this check costs it nothing.
+/// Checks a timed run's counts against the warm-up's. A reduce always keeps these counts, so this adds no work to it.
 fn check_counts(partitions: &[PartitionReport], checked: &[PartitionReport]) -> Result<()> {
     let counts = |report: &PartitionReport| (report.records, report.groups, report.bytes);
     ensure!(

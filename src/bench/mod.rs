@@ -1,10 +1,9 @@
 //! The benchmark: its workloads, the probes of the machine, the timed runs and the verdict.
 //!
-//! This is the product behind `ringmerge bench`, and no part of the library's stable API.
+//! This module implements `ringmerge bench`, and is not part of the library's stable API.
 //!
-//! Invariant: during a timed run this process runs the engine and nothing else. The workload is
-//! generated and served by another process, and the full check and the probes of the machine's
-//! limits come before.
+//! Invariant: during a timed run this process runs the engine and nothing else. Another process generates and serves
+//! the workload. The machine's limits are probed, and the result is checked in full, before the timed runs.
 //!
 //! ```text
 //!  bench --serve, or a child          bench

@@ -13,7 +13,7 @@ pub struct Mount {
 }
 
 impl Mount {
-    /// `None` without `/proc`.
+    /// Returns `None` if `/proc` cannot be read.
     pub fn of(file: &File) -> Option<Self> {
         let details = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd())).ok()?;
         let id = details.lines().find_map(|line| line.strip_prefix("mnt_id:"))?.trim();
@@ -21,7 +21,7 @@ impl Mount {
         String::from_utf8_lossy(&mounts).lines().find_map(|line| Self::parse(line, id))
     }
 
-    /// `proc_pid_mountinfo(5)` has the format.
+    /// Parses a line in the format of `proc_pid_mountinfo(5)`, if it describes mount `id`.
     fn parse(line: &str, id: &str) -> Option<Self> {
         let (mount, file_system) = line.strip_prefix(id)?.strip_prefix(' ')?.split_once(" - ")?;
         let [file_system, device, shared_options] = file_system.split(' ').collect::<Vec<_>>()[..]

@@ -1,4 +1,4 @@
-//! How well some runs pin their median down, and whether two medians differ. Performs no I/O.
+//! Estimates the uncertainty of a median of runs, and whether two medians differ. Performs no I/O.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ pub struct Spread {
     pub max: f64,
 }
 
-/// A figure of each run. There is at least one.
+/// One measurement from each run, sorted. It must not be empty.
 pub struct Sample(Vec<f64>);
 
 impl Sample {
@@ -54,7 +54,7 @@ impl Sample {
 pub enum Enough {
     Runs(usize),
     Time(Duration),
-    /// Once the noise is small, or the time is up.
+    /// After a minimum of runs: once the noise is small, or a time limit has passed.
     Steady,
 }
 
@@ -87,14 +87,14 @@ pub enum Direction {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Difference {
     pub verdict: Direction,
-    /// 0.2 is a fifth more time.
+    /// The relative change of the median: 0.2 means 20% more time.
     pub time_change: f64,
-    /// Of both samples together.
+    /// The combined noise of the two samples.
     pub noise: f64,
 }
 
 impl Difference {
-    /// `tolerance` is the least change that counts. It covers what drifts too slowly to show in either sample.
+    /// `tolerance` is the smallest relative change that counts. It allows for drift that is too slow to show as noise.
     pub fn between(before: &Sample, now: &Sample, tolerance: f64) -> Self {
         let (ratio, noise) = (now.median() / before.median(), before.noise().hypot(now.noise()));
         let verdict = match 1.0 + noise.max(tolerance) {

@@ -1,7 +1,7 @@
-//! What the serving end tells the measuring end: the job, and what a reduce must find in it.
+//! The *offer* is what a benchmark's server tells its client: the job, and the totals that a reduce must find in it.
 //!
-//! The offer travels as one more map output, of one record. So it needs no port or protocol of its
-//! own, and it is signed and checksummed as every other is.
+//! The offer is sent as an extra map output with one record. So it needs no port or protocol of its
+//! own, and it is signed and checksummed like any other map output.
 
 use std::fs;
 use std::path::Path;
@@ -29,9 +29,9 @@ pub struct Offer {
     pub shape: Shape,
     /// The text of `job.json`.
     pub manifest: String,
-    /// For each partition, as the generator counted them.
+    /// The totals of each partition, as the generator counted them.
     pub totals: Vec<Totals>,
-    /// What the server gives a client on its own machine.
+    /// The server's throughput to a client on the same machine.
     pub loopback_bytes_per_s: f64,
     pub rate_limit_bytes_per_s: Option<u64>,
 }
@@ -66,7 +66,7 @@ impl Offer {
         fetch().with_context(|| format!("no workload from {address} (see --from, --token)"))
     }
 
-    /// A reduce of the offered job.
+    /// Plans a reduce of the offered job.
     pub fn plan(&self, token: &str, work: &Work) -> Result<JobPlan> {
         let dir = tempfile::tempdir()?;
         fs::write(dir.path().join(MANIFEST_FILE), &self.manifest)?;

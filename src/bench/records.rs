@@ -1,4 +1,4 @@
-//! Synthetic records. Each is a function of the random numbers alone.
+//! Generates synthetic records. The same settings and seed give the same records.
 
 use fastrand::Rng;
 
@@ -32,7 +32,7 @@ const COMMON_KEYS: u64 = 1024;
 const HEX: &[u8; 16] = b"0123456789ABCDEF";
 
 impl Workload {
-    /// The key's type and the value's.
+    /// The types of the key and the value.
     pub fn types(self) -> (Writable, Writable) {
         match self {
             Self::Terasort | Self::Custom => (Writable::Text, Writable::Text),
@@ -54,7 +54,7 @@ impl Workload {
     }
 }
 
-/// Makes one record after another in the same buffers.
+/// A generator of records, which reuses its buffers.
 pub struct Records {
     workload: Workload,
     shape: Shape,
@@ -107,14 +107,14 @@ impl Records {
         ((prefix * u64::from(self.partitions)) >> 24) as u32
     }
 
-    /// A vocabulary of a million ranks. Half of the counts are 1, a quarter are 2, and so on.
+    /// A word from a vocabulary of a million. Half of the counts are 1, a quarter are 2, and so on.
     fn wordcount(&mut self) -> u32 {
         push_word(&mut self.text, zipf(&mut self.random, 20));
         self.value.extend((1 + self.random.u64(..).trailing_zeros()).to_be_bytes());
         self.text_key()
     }
 
-    /// A few hosts, and popular pages that repeat.
+    /// A URL on one of a few hosts. A quarter of the URLs are popular pages, which repeat.
     fn url(&mut self) -> u32 {
         let popular = self.random.u32(..4) == 0;
         let page = if popular { zipf(&mut self.random, 17).into() } else { self.random.u64(..) };
@@ -164,7 +164,7 @@ impl Records {
     }
 }
 
-/// Runs of four equal hexadecimal digits.
+/// Fills `bytes` with runs of four equal hexadecimal digits.
 fn fill_with_runs(random: &mut Rng, bytes: &mut [u8]) {
     for line in bytes.chunks_mut(64) {
         let digits = random.u64(..);
@@ -177,7 +177,7 @@ fn fill_with_runs(random: &mut Rng, bytes: &mut [u8]) {
 /// A rank below `2^bits - 1` whose probability falls as `1 / (rank + 1)`.
 fn zipf(random: &mut Rng, bits: u32) -> u32 {
     loop {
-        // Each octave is equally likely; rejection gives the slope within it.
+        // Each range between two powers of two is equally likely. Rejection sampling gives the slope within it.
         let low = 1 << random.u32(..bits);
         let rank = low + random.u32(..low);
         if random.u32(..rank) < low {
@@ -186,7 +186,7 @@ fn zipf(random: &mut Rng, bits: u32) -> u32 {
     }
 }
 
-/// The lower-case word of a rank. Frequent words are short.
+/// Appends the lower-case word with this frequency rank. Frequent words are short.
 fn push_word(text: &mut Vec<u8>, rank: u32) {
     let mut random = Rng::with_seed(rank.into());
     let length = 2 + (32 - rank.leading_zeros()) / 4 + random.u32(..5);

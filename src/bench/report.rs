@@ -12,21 +12,21 @@ use super::workload::Shape;
 use crate::Snapshot;
 use crate::job::runner::{self, PartitionReport, Sums};
 
-/// Other processes get a note once they have used this many cores.
+/// The report notes other processes if they kept at least this many cores busy.
 const OTHER_CORES_NOTED_MIN: f64 = 0.3;
 
-/// What a report says of the call that made it.
+/// The `ringmerge bench` invocation that a report came from.
 #[derive(Serialize)]
 pub struct Call {
     pub version: &'static str,
-    /// When it began, in RFC 3339.
+    /// The start time, in RFC 3339 format.
     pub date: String,
-    /// Its arguments, without secrets.
+    /// The command line, with secrets hidden.
     pub command: Vec<String>,
     pub machine: Machine,
     /// The hosts of `--from`, with commas between them.
     pub server: Option<String>,
-    /// The least change in time that counts.
+    /// The smallest relative change in time that counts as faster or slower.
     pub tolerance: f64,
     /// Whether a signal ended the benchmark, so that only the runs before it are here.
     pub interrupted: bool,
@@ -36,13 +36,13 @@ pub struct Call {
 pub struct Report {
     #[serde(flatten)]
     pub call: Call,
-    /// These three are those of the first result.
+    /// `workload`, `reducer` and `limits` are copied from the first result.
     pub workload: Shape,
     pub reducer: String,
     pub limits: Limits,
-    /// Whatever makes the figures less than they seem.
+    /// Caveats about the figures, such as a fallback or a debug build.
     pub notes: Vec<String>,
-    /// The point of a sweep that beats each other one by more than the noise and the tolerance.
+    /// The point of a sweep that beats every other point by more than the noise and the tolerance.
     pub fastest: Option<Swept>,
     /// One for each point of the sweep.
     pub results: Vec<Measurement>,
@@ -52,10 +52,10 @@ pub struct Report {
 pub struct Measurement {
     pub swept: Swept,
     pub workload: Shape,
-    /// A built-in one's name, or a command.
+    /// A built-in reducer's name, or the `--pipe` command.
     pub reducer: String,
     pub limits: Limits,
-    /// Keys and values, over the median of `wall_s`.
+    /// The bytes of keys and values, divided by the median of `wall_s`.
     pub bytes_per_s: f64,
     pub records_per_s: f64,
     pub wall_s: Spread,
@@ -65,14 +65,14 @@ pub struct Measurement {
     pub cpu_s: Spread,
     /// All CPU time of the median run, the largest part first.
     pub cpu_parts: Vec<CpuPart>,
-    /// A child server's, in that run. It is no part of the others.
+    /// The CPU time of the local server process in the median run. The other CPU figures exclude it.
     pub server_cpu_s: Option<f64>,
-    /// What was neither idle nor this process nor its server.
+    /// The mean number of cores that unrelated processes kept busy.
     pub other_cores: Option<f64>,
     pub peak_rss_bytes: Option<u64>,
-    /// The most during the warm-up.
+    /// The peak of memory in huge pages during the warm-up.
     pub huge_page_bytes: Option<u64>,
-    /// For each run.
+    /// This count and the next three are for one run.
     pub records: u64,
     pub groups: u64,
     pub bytes: u64,
@@ -88,12 +88,12 @@ pub struct Measurement {
     pub runs: Vec<Run>,
     /// The warm-up's partitions, with their digests.
     pub checked: Vec<PartitionReport>,
-    /// Sampled only for a page.
+    /// Sampled only for `--html`.
     #[serde(skip)]
     pub traffic: Vec<Traffic>,
 }
 
-/// What had been moved some time after the first run began.
+/// The total bytes moved by some time after the first run began.
 #[derive(Clone, Copy)]
 pub struct Traffic {
     pub elapsed_s: f64,
@@ -104,7 +104,7 @@ pub struct Traffic {
 #[derive(Serialize)]
 pub struct Run {
     pub wall_s: f64,
-    /// The part before the final merge, weighted over the partitions.
+    /// The part of `wall_s` before the final merge, estimated from the partitions' own times.
     pub shuffle_s: f64,
     pub cpu_s: f64,
     pub fetch_failures: u64,
@@ -123,12 +123,12 @@ impl Run {
 }
 
 impl Measurement {
-    /// One run's part of a total in `engine`.
+    /// Divides a total from `engine` by the number of runs.
     pub fn each_run(&self, total: u64) -> u64 {
         (total as f64 / self.runs.len() as f64).round() as u64
     }
 
-    /// Workloads of different sizes are compared by this.
+    /// Each run's time per byte, so that workloads of different sizes can be compared.
     fn times_for_each_byte(&self) -> Sample {
         Sample::of(self.runs.iter().map(|run| run.wall_s / self.bytes.max(1) as f64))
     }
@@ -156,7 +156,7 @@ impl Measurement {
 }
 
 impl Report {
-    /// There is at least one result.
+    /// `results` must not be empty.
     pub fn new(call: Call, results: Vec<Measurement>, baseline: Option<&Baseline>) -> Self {
         let Measurement { workload, reducer, limits, .. } = &results[0];
         let (workload, reducer, limits) = (workload.clone(), reducer.clone(), limits.clone());
@@ -197,7 +197,7 @@ impl Report {
         changes.any(|change| change.time.verdict == Direction::Slower)
     }
 
-    /// The notes on the whole call, and those on one of its results.
+    /// The notes on the whole benchmark, followed by those on `result`.
     pub(super) fn notes_on(&self, result: &Measurement) -> Vec<String> {
         let Call { interrupted, machine, tolerance, .. } = &self.call;
         let general = [
@@ -208,7 +208,7 @@ impl Report {
         general.chain(result.notes(*tolerance)).collect()
     }
 
-    /// Each note once. One that does not hold for every point names its point.
+    /// All notes, without duplicates. A note that does not apply to every point is prefixed with its point.
     fn all_notes(&self) -> Vec<String> {
         let each = Vec::from_iter(self.results.iter().map(|result| self.notes_on(result)));
         let is_common = |note: &&String| each.iter().all(|notes| notes.contains(note));

@@ -12,10 +12,10 @@ use crate::job::error::usage;
 use crate::job::runner::Tuning;
 use crate::job::units::{MEMORY_BYTES_MIN, show_bytes};
 
-/// A directory, a `file.out` and an index, each of at least one block.
+/// The least disk space for one map: a 4 KiB block each for its directory, its `file.out` and its index.
 const MAP_BYTES: u64 = 3 * 4096;
 
-/// The directories that were named, or else the engine's default.
+/// The `--scratch` directories, or else the engine's default. Empty if spilling is forbidden.
 pub fn scratch_dirs(tuning: &Tuning) -> Result<Vec<PathBuf>> {
     if tuning.resources.scratch_limit == Some(0) {
         return Ok(Vec::new());
@@ -27,9 +27,9 @@ pub fn scratch_dirs(tuning: &Tuning) -> Result<Vec<PathBuf>> {
     Ok(builder.start()?.snapshot().settings.scratch_dirs)
 }
 
-/// Wants room for the workload in `data`, and for all of it to be spilled over `scratch`.
+/// Fails unless `data` has room for the workload, and the `scratch` directories have room to spill all of it.
 pub fn check(data: Option<&Path>, scratch: &[PathBuf], shape: &Shape) -> Result<()> {
-    // An eighth more is for the lengths of each record.
+    // The extra eighth is for the key and value lengths in each record's header.
     let stored_bytes = shape.bytes.saturating_add(shape.bytes / 8);
     // What the user's own data will spill is not known.
     let stored_bytes = if shape.source.is_some() { 0 } else { stored_bytes };

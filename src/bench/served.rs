@@ -1,6 +1,6 @@
-//! The serving end: generates a workload and serves it, with its offer.
+//! The benchmark's server: generates a workload, and serves it together with its [`Offer`].
 //!
-//! Invariant: the workload's directory goes when its server does.
+//! Invariant: the workload's directory is removed when its server stops.
 
 use std::fs::{self, File};
 use std::io;
@@ -26,12 +26,12 @@ pub struct Served {
     /// The shuffle's secret.
     pub token: String,
     _dir: TempDir,
-    /// Last, so that it outlives the removal of the directory, which can take seconds.
+    /// Dropped last, so that the hook stays registered while `_dir` is removed, which can take seconds.
     _clean_up: Hook,
 }
 
 impl Served {
-    /// `on_progress` is the generator's. `cannot_listen` puts that error in the caller's terms.
+    /// `on_progress` is passed to [`generate`]. `cannot_listen` turns a failure to listen into the caller's error.
     pub fn start(
         address: &str,
         token: Option<String>,
@@ -43,7 +43,7 @@ impl Served {
     ) -> Result<Self> {
         let ((shape, spec), parent) = (flags.resolve(tuning), flags.data_dir());
         room::check(Some(&parent), &[], &shape)?;
-        // Declared first, for the same order of drops after an error.
+        // Declared before `dir`, so that it is dropped after `dir` on an error too.
         let clean_up;
         let dir = tempfile::Builder::new()
             .prefix("ringmerge-bench-")
@@ -63,7 +63,7 @@ impl Served {
         builder = set(builder, flags.rate.and_then(NonZeroU64::new), ServerBuilder::rate);
         let server = builder.start(address).map_err(cannot_listen)?;
 
-        // Linux takes the unspecified address for loopback.
+        // This also works for a server on 0.0.0.0, since Linux connects that address to loopback.
         let (hosts, secret) = (&[server.address().to_string()], token.as_bytes().into());
         let drain = Drain { hosts, secret, job_id: JOB_ID, job: &job };
         let offer = Offer {
@@ -89,7 +89,7 @@ fn server_of(job: JobDir, token: &str) -> ServerBuilder {
     let (dir, files_of) = (job.dir, job.maps.into_lookup());
     Server::builder(JOB_ID, token, move |id| match id {
         offer::MAP_ID => Some(Offer::files(&dir)),
-        // A client of several servers names every map as the first of them does.
+        // A client of several servers uses the first server's attempt ids, so replace their prefix with ours.
         _ => files_of(&format!("{own_prefix}_m_{}", id.rsplit_once("_m_")?.1)),
     })
 }

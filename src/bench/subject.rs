@@ -14,14 +14,14 @@ use crate::job::runner::{self, JobPlan, Observer, Passes, Servers, Tuning, Work}
 use crate::job::units::MIB;
 use crate::{Node, lines};
 
-/// What the probes take a job's size to be while only its servers know it.
+/// The size that the probes assume for a job whose files are only on its servers.
 const UNKNOWN_BYTES: u64 = 256 * MIB;
 
 pub struct Subject {
     task: Task,
-    /// For the user's own data, the bytes are those of its files until it has been run.
+    /// For the user's own data, `shape.bytes` is the size of the files. The report replaces it with a run's count.
     pub shape: Shape,
-    /// A built-in one's name, or a command.
+    /// A built-in reducer's name, or the `--pipe` command.
     pub reducer: String,
     /// One for each server of a generated workload.
     pub offers: Vec<Offer>,
@@ -33,7 +33,7 @@ enum Task {
 }
 
 impl Subject {
-    /// `offers` are those of the hosts in `work`.
+    /// `offers` has one offer for each host in `work.from`.
     pub fn generated(offers: Vec<Offer>, token: &str, mut work: Work) -> Result<Self> {
         let first = &offers[0];
         let content = |Offer { totals, shape, .. }: &Offer| {
@@ -109,16 +109,16 @@ impl Subject {
         Some((plan.servers.as_ref()?, &plan.job))
     }
 
-    /// Fills in what a benchmark chooses differently from a plain run.
+    /// Applies the defaults in which a benchmark differs from a plain run.
     pub fn with_defaults(&self, mut tuning: Tuning) -> Tuning {
-        // The benchmark is there to measure the disk too.
+        // One pass would bypass scratch, and the benchmark should measure the disk too.
         tuning.one_pass.get_or_insert(Passes::Never);
         let workloads = self.offers.first().map(|offer| offer.shape.default_memory_bytes);
         tuning.resources.memory = tuning.resources.memory.or(workloads);
         tuning
     }
 
-    /// Whether a reduce takes digests of its records.
+    /// Turns the digests of a reduce's records on or off. A sort has none.
     pub fn set_digests(&mut self, takes_digests: bool) {
         if let Task::Reduce(plan) = &mut self.task {
             plan.digest = takes_digests;
@@ -132,7 +132,7 @@ impl Subject {
         }
     }
 
-    /// Runs it once, and discards its output.
+    /// Runs the reduce or the sort once, and discards its output.
     pub fn run(
         &self,
         tuning: &Tuning,
@@ -154,7 +154,7 @@ fn discarding(work: &Work) -> Work {
     Work { discard: true, lists_partitions: true, ..work.clone() }
 }
 
-/// A plan counts what has been read of its files, so each run has its own.
+/// Makes a new plan for each run, because a plan tracks how much of its files has been read.
 fn sort_plan(work: &lines::Work, tuning: &Tuning) -> Result<lines::Plan> {
     lines::Plan::new(lines::Verb::Sort, work, tuning.resources.clone())
 }

@@ -1,4 +1,4 @@
-//! From `--sweep` flags to the points to measure. Performs no I/O.
+//! Expands the `--sweep` flags into *points*: one for each combination of their values. Performs no I/O.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ pub struct Axis {
     values: Vec<String>,
 }
 
-/// The swept flags of one point, as they were spelled.
+/// The name and value of each swept flag at one point, as the user wrote them.
 pub type Swept = BTreeMap<String, String>;
 
 impl Axis {
@@ -46,7 +46,7 @@ pub fn points<'a>(axes: impl IntoIterator<Item = &'a Axis>) -> Result<Vec<Swept>
     Ok(points)
 }
 
-/// A point as `io=sync memory=1g`.
+/// Formats a point, such as `io=sync memory=1g`.
 pub fn label(swept: &Swept) -> String {
     Vec::from_iter(swept.iter().map(|(name, value)| format!("{name}={value}"))).join(" ")
 }

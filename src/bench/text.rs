@@ -1,4 +1,4 @@
-//! The report as a screen of text: the whole story of one measurement, or a table of a sweep.
+//! The report as text: one measurement in full, or a table of a sweep.
 
 use std::fmt::{self, Formatter};
 

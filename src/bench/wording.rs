@@ -1,4 +1,4 @@
-//! A report's figures in words, for the screen and for the page alike. Performs no I/O.
+//! Words a report's figures, for both the text and the HTML output. Performs no I/O.
 
 use super::baseline::Change;
 use super::noise::{Difference, Direction, RUNS_MIN, Spread};
@@ -10,7 +10,7 @@ use crate::report::Backend;
 
 const CPU_PARTS_SHOWN_MAX: usize = 4;
 
-/// A heading, and what follows it.
+/// One line of a report: its heading and its text.
 pub(super) type Line = (&'static str, String);
 
 impl Report {
@@ -21,7 +21,7 @@ impl Report {
         format!("ringmerge {version} at {date}, Linux {}, {cores} of {cpu}", machine.kernel)
     }
 
-    /// What was run, and where it spilled. For a sweep, that is its first point.
+    /// The command, the workload and the scratch directories. For a sweep, the workload is the first point's.
     pub(super) fn setup(&self) -> Vec<Line> {
         let Self { call, workload, reducer, .. } = self;
         let input = match workload.skew {
@@ -103,7 +103,7 @@ impl Report {
         }
     }
 
-    /// Each result against its baseline. What has changed for all of them is said once.
+    /// Compares each result with its baseline. A changed condition that all results share is listed once.
     pub(super) fn changes(&self) -> Vec<Line> {
         let conditions = |change: &Change| {
             Vec::from_iter(change.conditions.iter().map(|condition| {
@@ -290,7 +290,7 @@ impl Verdict {
     }
 }
 
-/// A word as a shell would take it.
+/// Quotes `word` for a shell, if it needs quoting.
 pub fn quote(word: &str) -> String {
     let is_plain = |letter: char| letter.is_alphanumeric() || "-_=,.:/+@%".contains(letter);
     match !word.is_empty() && word.chars().all(is_plain) {

@@ -13,39 +13,39 @@ use crate::job;
 use crate::job::runner::{ReducerName, Tuning};
 use crate::job::units::{self, MEMORY_BYTES_MIN, MIB};
 
-/// The size of a call that names neither a workload nor a size: seconds even on a laptop.
+/// The workload's size without `--workload` and `--bytes`. It takes only seconds, even on a laptop.
 const QUICK_BYTES: u64 = 512 * MIB;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Preset {
-    /// 1g of TeraSort records in 128 maps, in 2g of memory
+    /// 1g of TeraSort records in 128 maps, with 2g of memory
     Fits,
-    /// 4g of them, in 512m
+    /// 4g of TeraSort records in 128 maps, with 512m of memory
     Spills,
-    /// 512m of word counts in 128 maps, snappy, summed in 256m
+    /// 512m of word counts to sum, in 128 snappy maps, with 256m of memory
     Words,
-    /// 2g of keys with long shared prefixes in 128 maps, lz4, in 512m
+    /// 2g of keys with long shared prefixes in 128 lz4 maps, with 512m of memory
     Urls,
-    /// 500m of TeraSort records in 10,000 skewed maps, in 256m
+    /// 500m of TeraSort records in 10,000 skewed maps, with 256m of memory
     Many,
 }
 
 #[derive(Default, clap::Args)]
 #[command(next_help_heading = "Workload")]
 pub struct WorkloadFlags {
-    /// The workload, which the flags below change [default: spills, with --bytes 512m]
+    /// The workload; the flags below modify it [default: spills, with --bytes 512m]
     #[arg(long, value_name = "NAME")]
     workload: Option<Preset>,
-    /// Keys and values before compression; without --memory, the memory is scaled with them
+    /// Total size of the keys and values before compression; the default --memory scales with it
     #[arg(long, value_name = "SIZE", value_parser = units::bulk_size)]
     bytes: Option<u64>,
-    /// Map outputs
+    /// The number of map outputs [default: the workload's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     maps: Option<u32>,
-    /// Partitions [default: 1]
+    /// The number of partitions [default: 1]
     #[arg(long, value_name = "N", value_parser = job::partition_count())]
     partitions: Option<u32>,
-    /// none, zlib, gzip, bzip2, snappy, lz4 or zstd
+    /// The map outputs' codec: none, zlib, gzip, bzip2, snappy, lz4 or zstd [default: the workload's]
     #[arg(long)]
     codec: Option<Codec>,
     /// Make a tenth of the maps empty, and a tenth 300 times as large as the rest
@@ -57,7 +57,7 @@ pub struct WorkloadFlags {
     /// Use custom Text records, with values of this size [default: 100]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     value_size: Option<u64>,
-    /// Use custom Text records, of which this share, 0 to 1, has one of 1024 keys [default: 0]
+    /// Use custom Text records, and give this share of them, 0 to 1, one of 1024 common keys [default: 0]
     #[arg(long, value_name = "SHARE")]
     duplicates: Option<f64>,
     /// The same flags and seed give the same records [default: 1]
@@ -66,17 +66,17 @@ pub struct WorkloadFlags {
     /// Keep the map outputs under this directory while they are served [default: $TMPDIR, or /var/tmp]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// Let the server send at most this much a second, as a slower link would
+    /// Limit the server to this many bytes per second, to imitate a slower link
     #[arg(long, value_name = "SIZE", value_parser = units::bulk_size)]
     pub rate: Option<u64>,
 }
 
-/// A workload as the report shows it, and as one machine describes it to the other.
+/// A workload's description, for the report and for the server's offer.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Shape {
-    /// A preset's, or `job` or `sort` for the user's own data.
+    /// The preset's name, or `job` or `sort` for the user's own data.
     pub name: String,
-    /// Where the user's own data is, and for `sort` what is done with it.
+    /// For the user's own data: the job's directory, or the sort's command line.
     #[serde(default)]
     pub source: Option<String>,
     pub records: String,
@@ -89,13 +89,13 @@ pub struct Shape {
     pub value_bytes: Option<u64>,
     pub duplicates: Option<f64>,
     pub seed: u64,
-    /// What it runs with unless the flags say otherwise.
+    /// The memory and the reducer to use unless flags set them.
     pub default_memory_bytes: u64,
     pub default_reducer: String,
 }
 
 impl WorkloadFlags {
-    /// The workload, and what to ask of the generator.
+    /// Returns the workload's description and the generator's settings.
     pub fn resolve(&self, tuning: &Tuning) -> (Shape, Spec) {
         let preset = self.workload.unwrap_or(Preset::Spills);
         let (records, full_mib, maps, codec, memory_mib) = match preset {
@@ -143,7 +143,7 @@ impl WorkloadFlags {
         (shape, spec)
     }
 
-    /// Not `/tmp`, which is often in RAM.
+    /// The directory to generate the workload under. The default avoids `/tmp`, which is often in RAM.
     pub fn data_dir(&self) -> PathBuf {
         let named = self.data.clone().or_else(|| std::env::var_os("TMPDIR").map(PathBuf::from));
         named.unwrap_or_else(|| "/var/tmp".into())
@@ -156,7 +156,7 @@ impl Shape {
     }
 }
 
-/// A value as its flag spells it.
+/// The name of an enum's value on the command line.
 pub fn name_of(value: impl ValueEnum) -> String {
     let value = value.to_possible_value().expect("no value is skipped");
     value.get_name().into()

@@ -150,7 +150,7 @@ impl Caller {
             }
             if world.one_in(slow_one_in) {
                 world.sleep_up_to(100).await;
-                // A call that is given up while it is pending loses nothing.
+                // Cancelling a pending call must not lose a record.
                 if let Some(next) = poll_once(groups.next_record_async()).await {
                     next?.into_iter().for_each(&mut check);
                 }
@@ -164,7 +164,7 @@ impl Caller {
         Ok(())
     }
 
-    /// In one pass, records are given before their checksum is seen. The reduce must then fail.
+    /// Whether a host has sent wrong bytes to this one-pass reduce. It may then give wrong records, but must fail.
     fn may_read_wrong_bytes(&self, run: &Run, number: usize) -> bool {
         let routes = self.control.borrow().as_ref().unwrap().progress().routes;
         let is_ours = |host: &String| host.contains(&format!(".rack{number}:"));
@@ -212,7 +212,7 @@ impl Caller {
             Error::Congested { .. } => {
                 spec.one_pass == OnePass::Auto && spec.hosts.iter().any(|host| host.loses_packets)
             }
-            // The time for retries runs on while a fetch waits for its part of a lowered budget.
+            // `retry_for` can expire while a fetch waits for memory under a lowered budget.
             Error::Fetch { .. } => {
                 run.node.lowest_bytes() < run.node.limits.memory_bytes
                     && spec.hosts.iter().any(|host| host.mishaps > 0)
@@ -231,7 +231,7 @@ impl Caller {
     }
 }
 
-/// Each failed fetch sends its map to `report`.
+/// Builds the job for `spec`. Each failed fetch sends its map's number to `report`.
 fn job(spec: &ReduceSpec, report: Sender<u32>) -> Job {
     // A mishap costs at most a timeout and the longest back-off, and an outage is short.
     let mishaps: u32 = spec.hosts.iter().map(|host| host.mishaps).sum();
@@ -269,12 +269,12 @@ fn job(spec: &ReduceSpec, report: Sender<u32>) -> Job {
     })
 }
 
-/// Compares each record with the one that is due. Behind a combiner, compares each key's sum.
+/// Compares each record with the expected one. With a combiner, compares each key's sum instead.
 struct Checker<'a> {
     reduce: &'a Reduce,
     expected: std::iter::Peekable<std::vec::IntoIter<Row>>,
     previous_key: Option<&'a [u8]>,
-    /// What the current key's values have still to add up to.
+    /// The part of the current key's expected sum that has not been read yet.
     sum_left: u64,
     /// The first thing that was wrong.
     fault: Option<&'static str>,
@@ -292,7 +292,7 @@ impl<'a> Checker<'a> {
     }
 
     fn check(&mut self, record: Record<'_>) {
-        // An unsorted map has no right result, and may be found out after some records have left.
+        // An unsorted map has no correct result, and the engine may detect it only after giving out some records.
         if self.fault.is_none() && !matches!(self.reduce.spec.flaw, Some((_, Flaw::Unsorted))) {
             self.fault = self.compare(record).err();
         }

@@ -1,7 +1,6 @@
-//! Counts what has happened over all seeds, so that a simulation which has gone tame is noticed.
+//! Counts events over all seeds, so that the test notices if the simulation no longer reaches some case.
 //!
-//! The planner's decisions are read from the engine's own `tracing` spans, and rare turns of a merge
-//! from its events.
+//! The planner's decisions are read from the engine's own `tracing` spans, and a merge's rare paths from its events.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -27,8 +26,8 @@ impl Census {
 
     /// Notes the spills and merges that `work` starts on this thread.
     pub fn watch<T>(&self, work: impl FnOnce() -> T) -> T {
-        // While there is only one subscriber, a span that another test's thread reaches first is
-        // turned off for every thread.
+        // With only one subscriber, `tracing` disables a span for all threads if another test's
+        // thread reaches it first. A second subscriber prevents that.
         let _second = Dispatch::new(self.clone());
         tracing::subscriber::with_default(self.clone(), work)
     }

@@ -10,7 +10,7 @@ use crate::format::{Codec, KeyFields, Writable, ifile};
 use crate::kernel::Order;
 use crate::memory::Limits;
 
-/// Keys and values are cut from this. It has few letters, so that keys collide and codecs bite.
+/// Keys and values are slices of this. It has only four distinct bytes, so that keys collide and the data compresses.
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut rng = Rng::with_seed(0);
     (0..1 << 19).map(|_| [0, b'a', b'b', 0xff][rng.usize(..4)]).collect()
@@ -20,7 +20,7 @@ fn noise(rng: &mut Rng, len: usize) -> &'static [u8] {
     &NOISE[rng.usize(..NOISE.len() - len)..][..len]
 }
 
-/// Up to `max`, with each number of digits as likely as any other.
+/// A random number up to `max`, log-uniform: each number of digits is equally likely.
 pub fn skewed(rng: &mut Rng, max: usize) -> usize {
     (max as f64 + 1.5).powf(rng.f64()) as usize - 1
 }
@@ -37,7 +37,7 @@ pub enum KeyType {
     Long,
     LongDecreasing,
     RawDecreasing,
-    /// `Text` by its second field as a number, falling, and then by its first. Some keys have only one.
+    /// `Text`, ordered by its second field as a descending number, and then by its first. One key has no second field.
     Fields,
 }
 
@@ -64,7 +64,7 @@ impl KeyType {
         }
     }
 
-    /// Distinct serialized keys in this order. The engine's comparators have no part in it.
+    /// Distinct serialized keys in this order, sorted without the engine's comparators.
     fn sorted_keys(self, rng: &mut Rng, count: usize, bytes_max: usize) -> Vec<Vec<u8>> {
         if self == Self::Fields {
             return sorted_field_keys(rng, count, bytes_max);
@@ -97,12 +97,12 @@ impl KeyType {
     }
 }
 
-/// The one key without a second field, which is last. The comparator calls it unequal to itself.
+/// The only key without a second field. It sorts last, and the comparator finds it unequal to itself.
 pub const LONE_FIELD: &[u8] = b"\x01z";
 
 fn sorted_field_keys(rng: &mut Rng, count: usize, bytes_max: usize) -> Vec<Vec<u8>> {
     let mut fields = |_| {
-        // A sort key doubles each zero byte, and may be only half as long again as a key.
+        // A sort key doubles each zero byte, and may be at most 1.5 times the key limit.
         let len = rng.usize(..=(bytes_max - 7) / 2);
         (std::cmp::Reverse(rng.i32(-12..12)), noise(rng, len))
     };
@@ -117,7 +117,7 @@ fn sorted_field_keys(rng: &mut Rng, count: usize, bytes_max: usize) -> Vec<Vec<u
     fields.into_iter().map(serialize).chain([LONE_FIELD.to_vec()]).collect()
 }
 
-/// A key's place in [`Data::keys`], and a value.
+/// A key's index in [`Data::keys`], and a value.
 pub type Row = (usize, &'static [u8]);
 
 pub struct Data {
@@ -141,7 +141,7 @@ impl Data {
         // Large inputs have large records, to keep a seed cheap.
         let usual_bytes = (skewed(rng, 200) + total_bytes / 500).min(value_bytes_max);
         let long_one_in = one_of(rng, &[u32::MAX, u32::MAX, 100, 5]);
-        // Values of one size make repeats.
+        // Values of equal size let records with the same key share one entry in the loser tree.
         let (is_even, least_bytes) = (rng.bool(), one_of(rng, &[0, 0, usual_bytes]));
 
         let map = |_| {
@@ -190,7 +190,7 @@ pub struct Segment {
     pub raw_bytes: u64,
 }
 
-/// The library's own encoder has Hadoop's buffer size, which is more than a whole node has here.
+/// Compresses with a small buffer. The library's encoder uses Hadoop's buffer size, which exceeds a simulated budget.
 fn compress(plain: Vec<u8>, codec: Codec, buffer_bytes: usize) -> Vec<u8> {
     let block = |plain: &[u8]| {
         let chunk = match codec {
@@ -216,7 +216,7 @@ fn compress(plain: Vec<u8>, codec: Codec, buffer_bytes: usize) -> Vec<u8> {
     }
 }
 
-/// What a value counts for in a sum. A sum, written in eight bytes, counts for itself.
+/// A value's contribution to a sum: its first eight bytes, little-endian. So a written sum's weight is that sum.
 pub fn weight(value: &[u8]) -> u64 {
     value.iter().take(8).rfold(0, |weight, &byte| weight << 8 | u64::from(byte))
 }

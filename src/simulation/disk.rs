@@ -14,10 +14,10 @@ use crate::report::Metrics;
 
 const DIR: &str = "simulated";
 
-/// What is wrong with a volume. Each strikes only now and then.
+/// A volume's fault. It affects only some operations.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Defect {
-    /// From some offset on.
+    /// Writes beyond some offset fail with `ENOSPC`.
     Full,
     WriteFails,
     ReadFails,
@@ -29,7 +29,7 @@ impl Defect {
     pub const ALL: [Self; 5] =
         [Self::Full, Self::WriteFails, Self::ReadFails, Self::WriteIsLost, Self::BitFlips];
 
-    /// Whether another volume can stand in.
+    /// Whether the write itself fails, so that the engine can use another volume instead.
     pub fn is_seen_on_writing(self) -> bool {
         matches!(self, Self::Full | Self::WriteFails)
     }
@@ -43,7 +43,7 @@ pub struct VolumeSpec {
 }
 
 impl VolumeSpec {
-    /// The engine only ever sizes this file. Its reads and writes come to [`Volume::serve`].
+    /// A placeholder file, which the engine only resizes. Its reads and writes go to [`Volume::serve`].
     pub fn file(&self) -> DiskFile {
         let mut file = DiskFile::buffered(File::open("/dev/null").unwrap(), DIR.into());
         file.alignment = self.alignment;

@@ -1,4 +1,4 @@
-//! Shuffle servers in memory: sound ones that have a few mishaps, and ones that are sick for good.
+//! Shuffle servers in memory. A healthy host fails a few requests, and a *sick* host fails every request.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -20,7 +20,7 @@ pub const PARTITION: u32 = 3;
 pub const PORT: u16 = 13562;
 pub const IDLE_SOCKETS_MAX: usize = 3;
 
-/// A reduce that cannot have maps rerun forgives an attempt only so many replies that are wrong.
+/// A reduce whose maps cannot be rerun tolerates this many wrong replies for one attempt.
 const WRONG_REPLIES_MAX: u32 = 3;
 
 /// What goes wrong with one request.
@@ -90,14 +90,14 @@ impl Mishap {
 pub struct Host {
     pub latency_us: usize,
     pub down_for: Duration,
-    /// How many requests go wrong before all is well.
+    /// How many more requests will go wrong.
     pub mishaps: u32,
     pub wrong_replies: u32,
-    /// What happens to every request.
+    /// If set, every request suffers this mishap.
     pub sickness: Option<Mishap>,
-    /// Beyond this many open connections, it answers 429.
+    /// Beyond this many open connections, the host answers 429.
     pub connections_max: Option<usize>,
-    /// It closes a connection that has not been read for this long.
+    /// The host closes a connection that has not been read for this long.
     pub idle_for_max: Option<Duration>,
     pub loses_packets: bool,
     pub connections: Rc<()>,
@@ -132,7 +132,7 @@ impl Host {
 pub struct Cluster {
     world: Rc<World>,
     pub hosts: RefCell<HashMap<String, Host>>,
-    /// By attempt. One that is not here has been lost.
+    /// The map outputs, by attempt id. An attempt that is missing here has been lost.
     pub outputs: RefCell<HashMap<String, Segment>>,
     pub open_sockets: Cell<usize>,
     pool: RefCell<Pool<Connection>>,
@@ -174,12 +174,12 @@ impl Cluster {
             attempts.reverse();
         }
         if is_sick {
-            // A mishap strikes one output, and this host must let none through.
+            // A mishap affects only one output, and a sick host must deliver none intact.
             attempts.truncate(1);
         }
         let is_any_lost = attempts.iter().any(|&id| !self.outputs.borrow().contains_key(id));
         let secret = if mishap == Some(Mishap::WrongHash) { b"another" } else { SECRET };
-        // A bit that is flipped in this header would let a sick host's output through.
+        // A sick host omits this header: a bit flip that hit it would leave the output intact.
         let is_kept = target.contains("&keepAlive=true") && !is_sick;
         let kept = if is_kept { "Connection: keep-alive\r\n" } else { "" };
         let mut reply = format!(
@@ -202,7 +202,7 @@ impl Cluster {
             Some(Mishap::EndlessHead) => {
                 return [&b"HTTP/1.1 200 OK\r\nname: "[..], &[b'x'; 5000]].concat();
             }
-            // Hadoop 3 says so at once, and Hadoop 2 after a good head.
+            // For a lost output, Hadoop 3 sends an error at once, and Hadoop 2 sends it after a successful header.
             _ if is_any_lost && world.one_in(2) => return error.into(),
             _ if is_any_lost => return [&reply[..], error].concat(),
             _ => {}
@@ -353,13 +353,13 @@ pub struct Connection {
     cluster: Rc<Cluster>,
     reply: Bytes,
     latency_us: usize,
-    /// If the server does not close the connection after the reply.
+    /// Set if the server hangs after its reply instead of closing: the time until a read times out.
     hangs_for: Option<Duration>,
     opened_at: Duration,
     _place: Option<Rc<()>>,
     idle_for_max: Option<Duration>,
     loses_packets: bool,
-    /// When it was last read, if it is being held for a merge.
+    /// When the connection was last read, if it is held open for a one-pass merge.
     read_at: Option<Duration>,
 }
 

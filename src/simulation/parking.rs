@@ -1,4 +1,4 @@
-//! Where a caller's tasks stop, until nothing else on the node can move.
+//! Suspends a caller's tasks until everything else on the node is idle, to simulate a caller that stalls.
 
 use std::cell::RefCell;
 

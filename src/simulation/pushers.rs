@@ -8,7 +8,7 @@ use super::world::{Actor, World};
 use crate::error::{Error, Result};
 use crate::{Groups, SortWriter, Sorter};
 
-/// Fails with the error that has ended the sort, whichever writer was given it.
+/// Pushes every map and finishes the sort. Fails with the error that ended the sort, whichever writer received it.
 pub async fn push_all(sorter: Sorter, world: &Rc<World>, reduce: &Rc<Reduce>) -> Result<Groups> {
     let (sender, outcomes) = async_channel::unbounded();
     for map in 0..reduce.data.maps.len() {
@@ -27,7 +27,7 @@ pub async fn push_all(sorter: Sorter, world: &Rc<World>, reduce: &Rc<Reduce>) ->
     sorter.finish_async().await
 }
 
-/// The values of one key keep their order.
+/// Pushes one map's rows in random order, except that the values of each key keep their order.
 async fn push(
     mut writer: SortWriter,
     map: usize,

@@ -1,4 +1,4 @@
-//! What a seed stands for: a node, its disks, and reduces with their data, sources and fates.
+//! The scenario that a seed generates: a node, its disks, and reduces with their data, sources and faults.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub struct NodeSpec {
     pub scratch_limit_bytes: Option<u64>,
     pub descriptors: usize,
     pub dropped_at: Option<Duration>,
-    /// Pauses, each followed by another budget.
+    /// Changes of the budget: how long to wait, and then the new budget in bytes.
     pub budgets: Vec<(Duration, u64)>,
 }
 
@@ -63,7 +63,7 @@ impl NodeSpec {
         }
     }
 
-    /// Whether a reduce that is sound in itself may end with `error` on this node.
+    /// Whether this node's faults and limits explain `error` in a reduce that has no fault of its own.
     pub fn excuses(&self, error: &Error) -> bool {
         let defects = || self.volumes.iter().map(|volume| volume.defect);
         match error {
@@ -84,7 +84,7 @@ impl NodeSpec {
         self.budgets.iter().map(|(_, bytes)| *bytes).fold(self.limits.memory_bytes, u64::min)
     }
 
-    /// What each of so many reduces can have at once, beyond its floors.
+    /// The memory that each of `reduces` concurrent reduces can have, beyond its floors.
     pub fn share_bytes(&self, reduces: usize) -> u64 {
         let limits = &self.limits;
         let shared_bytes = limits.shared_bytes(self.lowest_bytes()) as u64 * 15 / 16;
@@ -96,7 +96,7 @@ impl NodeSpec {
     }
 }
 
-/// A time at which a reduce may be in any phase.
+/// A random time, at which a reduce may be in any phase.
 fn moment(rng: &mut Rng) -> Duration {
     Duration::from_micros(skewed(rng, 50_000) as u64)
 }
@@ -120,13 +120,13 @@ pub enum Route {
     /// A bad attempt, and a good one only once the failure has been reported.
     Rerun,
     Skipped,
-    /// A bad attempt, and then the map is given up.
+    /// A bad attempt, and then the caller skips the map.
     BadThenSkipped,
     Written,
     ReadFrom,
-    /// Pulled on the node's threads.
+    /// A supply that runs on the node's threads.
     Supplied,
-    /// Pulled inside the reader's calls.
+    /// An async supply, which runs inside the reader's calls.
     Streamed,
 }
 
@@ -194,9 +194,9 @@ pub enum Habit {
     Reads,
     CancelsAt(Duration),
     DropsAt(Duration),
-    /// Stops after so many records, until nothing else on the node can move.
+    /// Stops reading after this many records, until everything else on the node is idle.
     ParksAfter(usize),
-    /// Its writers do that.
+    /// The caller's writers stop partway, until everything else on the node is idle.
     ParksWriters,
 }
 
@@ -207,7 +207,7 @@ pub enum Combiner {
     Panics,
 }
 
-/// How a caller gives its records.
+/// How a caller runs its reduce: with the number of maps known at the start or set later, or as a sort.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Way {
     Counted,
@@ -232,13 +232,13 @@ pub struct ReduceSpec {
     pub codec: Codec,
     pub codec_buffer_bytes: usize,
     pub combiner: Option<Combiner>,
-    /// Keys of one length make one group.
+    /// Whether adjacent keys of the same length form one group.
     pub groups_by_length: bool,
     pub merge_factor: usize,
     pub maps_can_rerun: bool,
     pub one_pass: OnePass,
     pub hosts: Vec<Host>,
-    /// What bad attempts suffer from. With `None` their sound hosts have lost them.
+    /// The permanent mishap of the host that serves bad attempts. With `None`, healthy hosts have lost them instead.
     pub sickness: Option<Mishap>,
     pub routes: Vec<Route>,
     pub flaw: Option<(u32, Flaw)>,
@@ -274,18 +274,19 @@ impl Reduce {
             let (rows, keys) = (&mut data.maps[map as usize], &mut data.keys);
             match flaw {
                 Flaw::Unsorted if keys.len() == 1 => spec.flaw = None,
-                // One pass finds a bad attempt only in the merge, so the caller would wait to rerun it.
+                // This would deadlock. One pass finds a bad attempt only in the merge, which waits for the missing map.
+                // That map counts as missing only once the caller has stopped waiting to rerun the attempt.
                 Flaw::NeverAnnounced
                     if spec.one_pass != OnePass::Never && spec.routes.contains(&Route::Rerun) =>
                 {
                     spec.flaw = None;
                 }
-                // Keys that lack a field are never surely out of order with each other.
+                // The comparator is inconsistent for keys that lack a field, so disorder is not always an error.
                 Flaw::Unsorted if spec.key_type == KeyType::Fields => spec.flaw = None,
                 Flaw::Unsorted
                     if rng.bool() && rows.len() > 1 && rows[0].0 != rows[rows.len() - 1].0 =>
                 {
-                    // A record far from its place, which a search for a horizon may well land on.
+                    // Move one record far from its place, where a search for a horizon may land on it.
                     let (from, to) = (rng.usize(..rows.len()), rng.usize(..rows.len()));
                     let row = rows.remove(from);
                     rows.insert(to, row);
@@ -393,7 +394,7 @@ impl ReduceSpec {
             ..Host::with_mishaps(skewed(rng, mishaps_max) as u32, maps_can_rerun)
         };
         let hosts = (0..host_count).map(host).collect();
-        // Some mishaps can let an output through, and a 429 is never reported.
+        // Exclude mishaps that can let an output through. A 429 is never reported, so it cannot trigger a rerun.
         let sickness = Some(one_of(rng, &Mishap::ALL)).filter(|&mishap| match mishap {
             Mishap::FlippedBit
             | Mishap::SplicedError

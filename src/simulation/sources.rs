@@ -25,7 +25,7 @@ enum Call {
     DamagedBuffer,
     File,
     Attempt(u32),
-    /// It is attempt 0.
+    /// An attempt that cannot be fetched. Its number is always 0.
     BadAttempt,
     Withdraw,
     Skip,
@@ -34,7 +34,7 @@ enum Call {
     Supply(Route),
 }
 
-/// Calls in one batch are made together: other tasks run only between batches.
+/// The calls that deliver one map, in batches. Other tasks run only between batches.
 fn batches(route: Route, flaw: Option<Flaw>) -> &'static [&'static [Call]] {
     match (flaw, route) {
         (Some(Flaw::NeverAnnounced), _) => &[],
@@ -63,12 +63,12 @@ pub struct Announcer {
     reduce: Rc<Reduce>,
     number: usize,
     parking: Rc<Parking>,
-    /// Holds the maps that are read from a file, which must outlive the reduce.
+    /// The file for the maps of `Route::File`. It must outlive the reduce.
     file: Option<File>,
 }
 
 impl Announcer {
-    /// `number` tells the reduce's hosts and attempts from those of the others.
+    /// `number` distinguishes this reduce's hosts and attempts from those of other reduces.
     pub fn new(
         world: &Rc<World>,
         cluster: &Rc<Cluster>,
@@ -96,7 +96,7 @@ impl Announcer {
         this
     }
 
-    /// Makes every map's calls in their order, and the maps' in any.
+    /// Makes each map's calls in order, and interleaves the maps at random.
     pub async fn announce(&mut self, inputs: &Rc<Inputs>) {
         let reduce = Rc::clone(&self.reduce);
         let spec = &reduce.spec;
@@ -116,7 +116,7 @@ impl Announcer {
         }
     }
 
-    /// Runs each map that needs it again, once it is among the `failures`. Ends with that queue.
+    /// Reruns each `Route::Rerun` map once it appears in `failures`. Returns when all are rerun or that channel closes.
     pub async fn rerun(&mut self, inputs: &Rc<Inputs>, failures: &Receiver<u32>) {
         let routes = (0..).zip(&self.reduce.spec.routes);
         let mut lost: Vec<_> =
@@ -157,7 +157,7 @@ impl Announcer {
                 let (inputs, raw_bytes) = (Rc::clone(inputs), segment.raw_bytes);
                 let lengths = Lengths { stored_bytes: segment.stored.len() as u64, raw_bytes };
                 return self.world.spawn(Actor::Caller, async move {
-                    // Its own failure would leave the reduce waiting for another copy.
+                    // If the read fails, add the map as a buffer, or the reduce would wait for it forever.
                     if inputs.read_from_async(map, &segment.stored[..], lengths).await.is_err() {
                         inputs.add(map, Source::bytes(segment.stored, raw_bytes)).unwrap();
                     }

@@ -36,7 +36,7 @@ pub async fn write(
     }
 }
 
-/// `route` is one of those that the merge pulls.
+/// A supply of `map`'s records. `route` is `Supplied` or `Streamed`.
 pub fn source(route: Route, map: u32, world: &World, reduce: &Reduce) -> Source {
     let (data, mut rng) = (&reduce.data, Rng::with_seed(world.pick(..) as u64));
     let rows = data.maps[map as usize].iter().map(|&(key, value)| (data.keys[key].clone(), value));

@@ -1,6 +1,6 @@
-//! The simulation's one thread: its tasks, its dice and its clock.
+//! The simulation's single-threaded executor, with its random numbers and its clock.
 //!
-//! Invariant: nothing here reads a real clock or a real source of chance, so a seed fixes the run.
+//! Invariant: nothing here reads a real clock or real randomness, so a seed determines the run.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -17,10 +17,10 @@ use parking_lot::Mutex;
 
 use super::census::Census;
 
-/// What running one task costs, so that timers also fire between tasks that are ready.
+/// The simulated time that one poll takes, so that timers also fire while tasks are ready.
 const TICK: Duration = Duration::from_micros(1);
 
-/// Who a task belongs to. A seed makes some of them much slower than the others.
+/// The owner of a task. A seed makes some owners much slower than others.
 #[derive(Clone, Copy)]
 pub enum Actor {
     Caller,
@@ -44,7 +44,7 @@ pub struct World {
     pub census: Census,
     rng: RefCell<Rng>,
     now: Cell<Duration>,
-    /// By when they are due, and then by when they were set.
+    /// Ordered by due time, and then by creation.
     timers: RefCell<BTreeMap<(Duration, u64), Waker>>,
     timers_set: Cell<u64>,
     /// Each actor's tasks that are ready, and its odds of running next.
@@ -110,7 +110,7 @@ impl World {
         runnable.schedule();
     }
 
-    /// Takes a task that one of the engine's stages has ready.
+    /// Schedules a ready task from one of the engine's stages.
     pub fn adopt(&self, actor: Actor, runnable: Runnable) {
         self.ready[actor.index()].0.lock().push(runnable);
     }
@@ -135,7 +135,7 @@ impl World {
         true
     }
 
-    /// Differs between two runs as soon as either has made a choice that the other has not.
+    /// The random generator's state and the time. They differ between two runs that have made different choices.
     pub fn fingerprint(&self) -> (u64, Duration) {
         (self.rng.borrow().get_seed(), self.now())
     }

@@ -1,8 +1,8 @@
 //! Names what limits a run, and what would help. Performs no I/O.
 //!
-//! For each resource: how long would a run's work take on it alone, at its limit? A run cannot be
-//! shorter than any of these times, so the longest is the bottleneck, and its share of the run
-//! says how near its limit it ran.
+//! For each resource, it computes how long a run's work would take at that resource's full speed. A
+//! run cannot be shorter than any of these times, so the longest is the bottleneck. That time's
+//! share of the run says how near to its limit the resource ran.
 
 use serde::Serialize;
 
@@ -11,47 +11,47 @@ use crate::Snapshot;
 use crate::job::units::{show_bytes, show_count};
 use crate::report::StageName;
 
-/// A resource that needs less of a run than this is not what holds it up.
+/// A resource that needs less than this share of a run's time is not named as the bottleneck.
 const NEAR_LIMIT: f64 = 0.5;
-/// A device with I/O in flight for this much of a run is the limit, whatever it did when probed.
+/// A device with I/O in flight for more than this share of a run may be the bottleneck, even if its probe was fast.
 const ALWAYS_BUSY: f64 = 0.85;
-/// A path that carries less than this share of what the server can send is the narrower of the two.
+/// If the network delivers less than this share of the server's loopback rate, it is blamed instead of the server.
 const NARROW_PATH: f64 = 0.7;
 
 /// One run, and the machine's limits.
 #[derive(Clone, Debug, Default)]
 pub struct Figures {
     pub wall_s: f64,
-    /// Of this process, and of a Streaming reducer.
+    /// The CPU time of this process.
     pub cpu_s: f64,
     pub pipe_cpu_s: f64,
-    /// Of a server that runs on the same cores.
+    /// The CPU time of the server, if it runs on the same cores.
     pub server_cpu_s: f64,
     pub cores: usize,
-    /// How many of them other processes kept busy.
+    /// How many of those cores other processes kept busy.
     pub other_cores: f64,
-    /// Keys and values, and the map outputs as they are stored.
+    /// The bytes of keys and values. `shuffle_bytes` is the size of the map outputs as stored.
     pub bytes: f64,
     pub shuffle_bytes: f64,
     pub stage_cpu_s: Vec<(StageName, f64)>,
     pub busiest_thread: (String, f64),
-    /// Each has a thread that cuts slabs and runs the reducer.
+    /// Each concurrent reduce has one thread that cuts slabs and runs the reducer.
     pub concurrent_reduces: usize,
     pub scratch_written_bytes: f64,
     pub scratch_read_bytes: f64,
     pub rewritten_bytes: f64,
-    /// The time with I/O in flight, as the mean of so many I/O threads.
+    /// The time with I/O in flight, averaged over the `io_threads`.
     pub scratch_busy_s: f64,
     pub io_threads: usize,
     pub is_scratch_in_ram: bool,
-    /// `None` unless the engine's I/O is direct, as the probe's is.
+    /// The probed rates. `None` unless the engine uses direct I/O, as the probe does.
     pub scratch_rates: Option<Rates>,
     pub network_bytes_per_s: Option<f64>,
     pub server_bytes_per_s: Option<f64>,
     pub is_rate_limited: bool,
     pub is_loopback: bool,
     pub memory_copy_bytes_per_s: f64,
-    /// Whether the flags that shape a workload apply, and whether it is a sort of lines.
+    /// Whether the workload is generated, so that advice may name the workload's flags.
     pub is_generated: bool,
     pub is_sort: bool,
 }
@@ -69,9 +69,9 @@ pub enum Resource {
     Server,
     Network,
     Scratch,
-    /// The reducer's thread, where the reducer takes the larger part of it.
+    /// The reducer's thread, when the reducer takes most of its time.
     Reducer,
-    /// That thread, where the merge does.
+    /// The reducer's thread, when cutting slabs takes most of its time.
     LastMerge,
     /// The busiest of the stages' threads.
     Thread,
@@ -81,11 +81,11 @@ pub enum Resource {
 #[derive(Debug, Serialize)]
 pub struct Load {
     pub resource: Resource,
-    /// The work, and the limit that it is set against.
+    /// The amount of work and the speed that `needs_s` is computed from, as text.
     pub basis: String,
-    /// For a run's work, at that limit.
+    /// The time that one run's work takes at the resource's full speed.
     pub needs_s: f64,
-    /// Of a run's time. It passes 1 if the resource did better than when it was probed.
+    /// `needs_s` as a share of the run's time. It exceeds 1 if the resource was faster than when it was probed.
     pub share: f64,
 }
 
@@ -94,12 +94,12 @@ pub struct Verdict {
     /// The first load's resource, or `None` if even that is far from its limit.
     pub bottleneck: Option<Resource>,
     pub advice: String,
-    /// The largest first.
+    /// Sorted by `needs_s`, largest first.
     pub loads: Vec<Load>,
 }
 
 impl Figures {
-    /// Those that a node's counters before and after a run give, and the probes.
+    /// The figures that follow from a node's counters before and after a run, and from the probes.
     pub fn between(before: &Snapshot, after: &Snapshot, limits: &Limits) -> Self {
         let more = |counter: fn(&Snapshot) -> u64| (counter(after) - counter(before)) as f64;
         let stages = after.stages.iter().zip(&before.stages);
@@ -127,7 +127,7 @@ impl Figures {
         }
     }
 
-    /// Parts that add up to the CPU time of this process and of a Streaming reducer, the largest first.
+    /// Splits the CPU time of this process and of a Streaming reducer into parts, largest first.
     pub fn cpu_parts(&self) -> Vec<CpuPart> {
         let stages = [
             ("fetch", StageName::Fetch),
@@ -190,7 +190,7 @@ impl Figures {
 
     fn path_load(&self) -> Option<Load> {
         let rate = self.network_bytes_per_s?;
-        // On one machine the two probes measure the same thing, and differ only by noise.
+        // Over loopback the client's probe and the server's measure the same thing, and differ only by noise.
         let is_narrow = !self.is_loopback
             && self.server_bytes_per_s.is_some_and(|at_home| rate < NARROW_PATH * at_home);
         let resource = if is_narrow { Resource::Network } else { Resource::Server };
@@ -230,7 +230,7 @@ impl Figures {
         let has_spare_cpu =
             self.all_cpu_s() / self.wall_s + self.other_cores < NEAR_LIMIT * self.cores as f64;
         let has_slowed = has_spare_cpu && busy.share > ALWAYS_BUSY && probed.share < NEAR_LIMIT;
-        // Devices that hold each other up take turns at being busy, so their times add up.
+        // An upper bound on the time that any device was busy. Devices may take turns, so their times are added.
         let any_busy_s = (self.scratch_busy_s * self.io_threads as f64).min(self.wall_s);
         Some(match has_slowed {
             true => busy,
@@ -248,7 +248,7 @@ impl Figures {
             (false, _) => "",
         };
         let partitions = if self.is_generated { "--partitions" } else { "partitions" };
-        // A tenth is where another pass over the data begins to show.
+        // Extra merge passes become noticeable once they rewrite a tenth of the data.
         let passes = (self.rewritten_bytes > self.bytes / 10.0).then(|| {
             format!(
                 "more --memory or a higher --merge-factor, since extra passes rewrote {}",

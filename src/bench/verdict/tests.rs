@@ -6,7 +6,7 @@ fn rates(bytes_per_s: f64) -> Option<Rates> {
     Some(Rates { write_bytes_per_s: bytes_per_s, read_bytes_per_s: bytes_per_s })
 }
 
-/// Ten seconds for a gigabyte, on a machine that has no excuse.
+/// A run of one gigabyte in ten seconds, with every resource far from its limit.
 fn idle() -> Figures {
     Figures {
         wall_s: 10.0,

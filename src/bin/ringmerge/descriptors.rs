@@ -7,8 +7,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 const TABLE_LEN: u64 = 4096;
 
-/// Grows the descriptor table while the process has one thread. Once it has more, the kernel makes each
-/// doubling of the table wait for every core, which takes some 15 ms. A refusal only costs that time.
+/// Grows the descriptor table while the process has one thread. Once it has more, the kernel makes each doubling of the
+/// table wait for every core, which takes some 15 ms. A failure is ignored, since it only costs that time.
 pub fn grow_table() {
     let Ok((limit, _)) = getrlimit(Resource::RLIMIT_NOFILE) else { return };
     let last = limit.clamp(1, TABLE_LEN) as i32 - 1;
@@ -18,8 +18,8 @@ pub fn grow_table() {
     }
 }
 
-/// Raises the soft limit, which is often 1024 for the sake of `select`, to the hard one. Children
-/// inherit it, so this is not for a run that has any.
+/// Raises the soft limit on open files to the hard limit. The soft limit is often 1024 for the sake
+/// of `select`, and child processes inherit it, so do not call this in a run that starts any.
 pub fn raise_limit() {
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));

@@ -1,13 +1,13 @@
-//! From an outcome to a message and an exit status.
+//! Turns an error into a message and an exit status.
 //!
 //! | Status | Meaning |
 //! |---|---|
 //! | 0 | Done. |
 //! | 1 | The run failed. Nothing was committed. |
-//! | 2 | The call or its settings are wrong. |
-//! | 3 | The result is whole, but something that reports on it could not be written. |
+//! | 2 | The command line or the settings are wrong. |
+//! | 3 | The result is complete, but its report, trace or summary could not be written. |
 //! | 4 | `bench --fail-if-slower` has found a result slower than its baseline. |
-//! | 128 + n | Signal n. A closed stdout counts as SIGPIPE, and is as quiet. |
+//! | 128 + n | Signal n. A closed stdout counts as SIGPIPE, and prints no message. |
 
 use std::fmt;
 use std::io::{self, Write};
@@ -32,7 +32,7 @@ pub fn is_closed_stdout(error: &Error) -> bool {
     error.is::<Stdout>() && causes.any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
 }
 
-/// Writes a line to stderr. If that is closed there is nobody left to tell.
+/// Writes a line to stderr. A failure is ignored, since there is nowhere left to report it.
 pub fn warn(message: impl fmt::Display) {
     let _ = stdio::stderr().write_all(format!("ringmerge: {message}\n").as_bytes());
 }

@@ -1,4 +1,4 @@
-//! Every signal that asks for an end ends the process within a second, whatever it is doing.
+//! Handles termination signals. Each ends the process within a second, whatever the process is doing.
 //!
 //! A signal first asks the work to stop, so that it unwinds and cleans up as after any error. Work
 //! that is stuck in a system call, such as a write to a pipe that nobody reads, cannot unwind:
@@ -18,8 +18,8 @@ use crate::out_of_memory;
 
 const GRACE: Duration = Duration::from_millis(600);
 
-/// The others that end a process by default, save faults and the profilers' SIGPROF. Batch systems
-/// send SIGUSR1, SIGUSR2 or SIGXCPU before they kill.
+/// The other signals that end a process by default, except faults and the profilers' SIGPROF. Batch
+/// systems send SIGUSR1, SIGUSR2 or SIGXCPU before they kill a job.
 const ALSO_ENDING: [libc::c_int; 9] =
     [SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGVTALRM, SIGXCPU, SIGPWR, SIGIO];
 
@@ -39,15 +39,15 @@ pub fn install() -> io::Result<Interrupt> {
         watcher.raise(status as u8);
         thread::sleep(GRACE);
         watcher.abandon();
-        // Not `exit`, whose handlers may wait for a thread that is stuck. Each Streaming reducer's
-        // guard sees this process end, and kills that reducer.
+        // This is `_exit`, since the handlers of `exit` may wait for a stuck thread. Each Streaming
+        // reducer's guard process sees this process end, and kills that reducer.
         signal_hook::low_level::exit(status);
     })?;
     out_of_memory::keep_reserve()?;
     Ok(interrupt)
 }
 
-/// False for a signal that the parent has us ignore, as `nohup` does with SIGHUP.
+/// Whether `signal` has its default action. The parent may have set it to be ignored, as `nohup` does with SIGHUP.
 fn is_default(&signal: &libc::c_int) -> bool {
     // SAFETY: zeros are a valid `sigaction`, and with a null new action the call changes nothing.
     unsafe {

@@ -1,4 +1,4 @@
-//! The `ringmerge` command: parses the call, runs its verb and picks the exit status.
+//! The `ringmerge` command: parses the command line, runs the subcommand and picks the exit status.
 
 mod bench;
 mod console;
@@ -44,7 +44,7 @@ report could not be written, 4 slower than the baseline, 128 + n on signal n.";
 enum Verb {
     /// Sort lines of text, or count or sum them by key
     Sort(Box<sort::Args>),
-    /// Merge files of sorted lines in one pass
+    /// Merge text files whose lines are already sorted
     Merge(Box<sort::Args>),
     /// Measure a reduce on this machine, and say what limits it
     Bench(Box<bench::Args>),
@@ -54,7 +54,7 @@ enum Verb {
     Serve(serve::Args),
     /// Write a job directory of synthetic map outputs
     Gen(generate::Args),
-    /// Write a job directory of your own lines
+    /// Write a job directory from text files
     Pack(Box<pack::Args>),
     /// Show and verify map outputs
     Inspect(inspect::Args),
@@ -66,7 +66,7 @@ enum Verb {
 }
 
 fn main() -> ExitCode {
-    // To GNU sort `-t=` names a separator, while clap would drop the sign.
+    // In GNU sort, `-t=` makes `=` the separator. Clap would drop that `=`, so double it.
     let arguments = Vec::from_iter(
         std::env::args_os().map(|word| if word == "-t=" { "-t==".into() } else { word }),
     );
@@ -75,7 +75,7 @@ fn main() -> ExitCode {
         .is_some_and(|verb| ["sort", "merge", "pack"].iter().any(|name| verb == name));
     let verb = match Verb::try_parse_from(arguments) {
         Ok(verb) => verb,
-        // Help that goes to a pipe, which may not block.
+        // Clap's own printing fails on a full non-blocking pipe, so write the help through `stdio`.
         Err(help) if !help.use_stderr() && !std::io::stdout().is_terminal() => {
             let written = write!(stdio::stdout(), "{help}").context(Stdout);
             return written.map_or_else(|error| exit::fail(&error), |()| ExitCode::SUCCESS);

@@ -1,7 +1,7 @@
-//! Makes a refused allocation, as under `ulimit -v`, a failed run and not an abort.
+//! Turns a failed allocation, as under `ulimit -v`, into a failed run instead of an abort.
 //!
-//! The thread that was refused cannot go on, and cannot unwind. It says why and stops, and the
-//! signal thread ends the run as it does for any thread that is stuck.
+//! The thread whose allocation failed can neither continue nor unwind. It prints the reason, raises
+//! SIGTERM and sleeps. The signal thread then ends the run, as it does when any thread is stuck.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ use crate::stdio;
 
 const MESSAGE: &[u8] =
     b"ringmerge: cannot allocate memory; raise the limit on address space (ulimit -v), or lower --memory\n";
-/// Address space that is kept for cleaning up. It is never touched.
+/// Address space that is freed after a failed allocation, so that the clean-up can allocate. It is never touched.
 const RESERVE: Layout = Layout::new::<[u8; 4 << 20]>();
 
 static RESERVED: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
@@ -22,7 +22,7 @@ static HAS_HAPPENED: AtomicBool = AtomicBool::new(false);
 #[global_allocator]
 static ALLOCATOR: Checked = Checked;
 
-/// glibc and the standard library also abort when a new thread is refused its own small needs.
+/// Handles SIGABRT, since glibc and the standard library abort if they cannot allocate a new thread's own state.
 pub fn catch_aborts() -> io::Result<()> {
     let on_abort = || {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
@@ -33,11 +33,11 @@ pub fn catch_aborts() -> io::Result<()> {
         }
         signal_hook::low_level::emulate_default_handler(libc::SIGABRT).unwrap_or(());
     };
-    // SAFETY: the handler makes only system calls. Freeing the reserve is one, at that size.
+    // SAFETY: the handler makes only system calls. The reserve is so large that freeing it is just an `munmap`.
     unsafe { signal_hook::low_level::register(libc::SIGABRT, on_abort) }.map(drop)
 }
 
-/// Call it once SIGTERM is handled.
+/// Allocates the reserve. Call this only after the SIGTERM handler is installed.
 pub fn keep_reserve() -> io::Result<()> {
     // SAFETY: the layout is not empty.
     let reserve = unsafe { System.alloc(RESERVE) };
@@ -54,7 +54,7 @@ fn checked(block: *mut u8) -> *mut u8 {
     if block.is_null() { give_up() } else { block }
 }
 
-/// Allocates nothing.
+/// Reports the failed allocation and ends the process, without allocating.
 #[cold]
 fn give_up() -> ! {
     if !HAS_HAPPENED.swap(true, SeqCst) {
@@ -67,7 +67,7 @@ fn give_up() -> ! {
         unsafe { System.dealloc(reserve, RESERVE) };
         _ = signal_hook::low_level::raise(libc::SIGTERM);
     }
-    // The signal thread may itself be refused, or need a lock that this thread holds.
+    // Exit after a delay, in case the signal thread cannot allocate either, or needs a lock that this thread holds.
     thread::sleep(Duration::from_secs(2));
     signal_hook::low_level::exit(1)
 }

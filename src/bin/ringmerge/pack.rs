@@ -24,10 +24,10 @@ pub struct Args {
     /// The job directory to write; it must be empty or absent
     #[arg(long, alias = "output", value_name = "DIR", value_parser = units::local_dir())]
     out: PathBuf,
-    /// Partitions, among which keys are dealt by their hash
+    /// The number of partitions; a key's hash decides its partition
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = job::partition_count())]
     partitions: u32,
-    /// none, zlib, gzip, bzip2, snappy, lz4 or zstd
+    /// The map output's codec: none, zlib, gzip, bzip2, snappy, lz4 or zstd
     #[arg(long, default_value = "none")]
     codec: Codec,
     #[command(flatten)]

@@ -13,7 +13,7 @@ use crate::{descriptors, stdio, trace};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A job directory, or any tree of file.out and file.out.index that Hadoop left behind
+    /// A job directory, or any directory tree with Hadoop's file.out and file.out.index files
     dir: PathBuf,
     #[command(flatten)]
     work: Work,
@@ -28,7 +28,7 @@ pub struct Args {
 pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     let Args { dir, mut work, mut reporting, tuning, mut overrides } = args;
     overrides.memory_bytes = tuning.resources.memory;
-    // Digests that were asked for have to be shown somewhere.
+    // Digests are shown only in the report, so `--digest` prints it unless `--report` or `--quiet` is given.
     reporting.verbose |= work.digest && reporting.report.is_none() && !reporting.quiet;
     work.lists_partitions =
         reporting.report.is_some() || reporting.verbose || io::stderr().is_terminal();

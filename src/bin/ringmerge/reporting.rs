@@ -23,7 +23,7 @@ pub struct Reporting {
     pub report: Option<PathBuf>,
     #[arg(long, value_name = "FILE", help = trace::HELP)]
     trace: Option<PathBuf>,
-    /// Print the report on stderr even if that is no terminal
+    /// Print the report on stderr even if stderr is not a terminal
     #[arg(long, short)]
     pub verbose: bool,
     /// Show neither progress nor the report on a terminal
@@ -45,8 +45,9 @@ impl Reporting {
         }
     }
 
-    /// Calls `work`, and then shows and saves its report. A run that `uses_terminal` for its records has
-    /// no progress bar, which would tear them, and no report, which would scroll them away.
+    /// Calls `work`, and then shows and saves its report. If the run reads or prints its records on
+    /// the terminal (`uses_terminal`), the progress bar and the report are hidden, since they would
+    /// garble or scroll away the records.
     pub fn run(
         &self,
         uses_terminal: bool,

@@ -20,7 +20,7 @@ use crate::stdio;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A job directory, or a tree that Hadoop left behind, with the key in a file named `secret`
+    /// A job directory, or a directory tree of Hadoop's map outputs; its file `secret` holds the shuffle key
     dir: PathBuf,
     /// The job to serve, when DIR holds several
     #[arg(long, value_name = "ID")]
@@ -28,7 +28,7 @@ pub struct Args {
     /// The job's .jhist: serve the attempts that succeeded, instead of the latest of each map
     #[arg(long, value_name = "FILE")]
     history: Option<PathBuf>,
-    /// Accepted as by `reduce`; a server needs no evidence, since clients name the attempts
+    /// Accepted for compatibility with `reduce`; it has no effect, since clients name the attempts that they want
     #[arg(long, conflicts_with = "history")]
     trust_tree: bool,
     /// Set a Hadoop property, such as the HMAC algorithm; may be repeated
@@ -37,25 +37,25 @@ pub struct Args {
     /// The job's job.xml
     #[arg(long, value_name = "FILE")]
     conf: Option<PathBuf>,
-    /// Where to listen; port 0 picks a free one, and 0.0.0.0 lets other machines in
+    /// Where to listen; port 0 picks a free port, and host 0.0.0.0 accepts other machines
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:13562")]
     listen: String,
-    /// Threads [default: one for each core]
+    /// The number of threads [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// Send at most this much a second, over all connections
+    /// Send at most this many bytes per second, over all connections
     #[arg(long, value_name = "SIZE", value_parser = units::bulk_size)]
     rate: Option<u64>,
-    /// Keep connections open even for clients that do not ask, such as Hadoop's
+    /// Keep connections open even for clients that do not ask for keep-alive, such as Hadoop's
     #[arg(long)]
     keep_alive: bool,
-    /// Tell clients beyond this many to try again [default: 4096, or what the file limit allows]
+    /// Tell clients beyond this many to retry later [default: 4096, or fewer if the limit on open files is low]
     #[arg(long, value_name = "N")]
     max_connections: Option<NonZeroUsize>,
-    /// Drop a client that takes longer to send a request [default: 5s]
+    /// Drop a client that takes longer than this to send a request [default: 5s]
     #[arg(long, value_name = "DURATION", value_parser = units::positive_duration)]
     idle_timeout: Option<Duration>,
-    /// Drop a client that leaves a reply unread for longer [default: 3m]
+    /// Drop a client that leaves a reply unread for longer than this [default: 3m]
     #[arg(long, value_name = "DURATION", value_parser = units::positive_duration)]
     stall_timeout: Option<Duration>,
     /// On SIGINT or SIGTERM, write the server's counters and CPU time here as JSON
@@ -67,7 +67,7 @@ pub struct Args {
 
 pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     let (_, open_files_max) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    // Where this is refused, the server takes fewer connections.
+    // If the limit cannot be raised, the server accepts fewer connections.
     let _ = setrlimit(Resource::RLIMIT_NOFILE, open_files_max, open_files_max);
 
     let report =
@@ -100,7 +100,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     interrupt.check()
 }
 
-/// Why a server cannot start at the `address` that `flag` gave.
+/// The error for a server that cannot listen on `address`, which came from `flag`.
 pub fn listen_error(flag: &str, address: &str, error: io::Error) -> anyhow::Error {
     match error.kind() {
         io::ErrorKind::InvalidInput => {

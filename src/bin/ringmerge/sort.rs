@@ -21,7 +21,7 @@ Examples:
   ringmerge sort -t, -k1,1 --reducer sum --value 3 sales.csv
   ringmerge merge -u day-*.txt";
 
-// To GNU sort `-h` is an order, so it must not print help and succeed.
+// In GNU sort, `-h` means --human-numeric-sort, so it must not print help and succeed.
 #[derive(clap::Args)]
 #[command(args_override_self = true, disable_help_flag = true, after_help = EXAMPLES)]
 pub struct Args {
@@ -31,7 +31,7 @@ pub struct Args {
     reporting: Reporting,
 }
 
-// What `bench sort` takes too.
+// The flags that `bench sort` shares with `sort` and `merge`.
 #[derive(Clone, clap::Args)]
 pub struct Flags {
     #[command(flatten)]
@@ -41,10 +41,10 @@ pub struct Flags {
     help: Option<bool>,
     #[command(flatten)]
     resources: Resources,
-    /// As --memory, but a bare number is KiB, and 25% is a share of the RAM
+    /// Like --memory, but a bare number is KiB, 25% is a share of the RAM, and a size under 16m is raised to 16m
     #[arg(short = 'S', long, value_name = "SIZE", value_parser = lines::buffer_size, conflicts_with = "memory")]
     buffer_size: Vec<u64>,
-    /// As --scratch
+    /// The same as --scratch
     #[arg(short = 'T', long, value_name = "DIR")]
     temporary_directory: Vec<PathBuf>,
 }
@@ -74,7 +74,7 @@ pub fn run(verb: Verb, args: Args, interrupt: &Interrupt) -> Result<()> {
     })
 }
 
-/// If `error` is about a flag of GNU sort that we do not have, says so.
+/// If `error` is about an unsupported flag of GNU sort, returns a message that says so.
 pub fn explain(error: &clap::Error) -> Option<String> {
     let flag = error
         .get(ContextKind::InvalidArg)

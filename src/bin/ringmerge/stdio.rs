@@ -1,6 +1,6 @@
-//! Stdout and stderr, unbuffered, and blocking even if the parent process has made them not so.
+//! Unbuffered stdout and stderr that block, even if the parent process has made them non-blocking.
 //!
-//! `O_NONBLOCK` is shared with the parent, which may depend on it. So we wait, and leave it set.
+//! `O_NONBLOCK` is shared with the parent, which may depend on it. So it stays set, and writes wait in `poll`.
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;

@@ -1,12 +1,11 @@
 //! `--trace`: the engine's spans and counters as a timeline, in Chrome's JSON trace format.
 //!
-//! A span is a task that waits by returning, so many share a thread. Each appears twice: as one bar
-//! from its start to its end, and on a thread's track for every stretch that it ran there. A span
-//! whose target is `thread` has no bar. A wait has only a bar, under that of the task which waits.
+//! A span is an async task, so many spans share a thread. Each appears twice: as one bar from its start to its end, and
+//! on a thread's track for every stretch that it ran there. A span whose target is `thread` has no bar. A `wait` span
+//! has only a bar, under the bar of the task that waits.
 //!
-//! Invariant: events go to the file as they happen, so memory does not grow with the run, and the
-//! trace of a run that failed is whole. Without the flag no subscriber exists, and a span costs the
-//! engine one atomic load.
+//! Invariant: events are written as they happen, so memory does not grow with the run, and a failed run leaves a
+//! complete trace. Without the flag no subscriber exists, and a span costs the engine one atomic load.
 
 use std::cell::OnceCell;
 use std::fs::File;
@@ -38,9 +37,9 @@ pub struct Trace(Arc<Timeline>);
 struct Timeline {
     started: Instant,
     is_recording: AtomicBool,
-    /// The registry reuses its own ids.
+    /// The next bar's id. The registry's span ids will not do, since it reuses them.
     spans: AtomicU64,
-    /// The first error takes the file's place. `None` once it is closed.
+    /// The trace file, or the first error in writing it. `None` once it is closed.
     out: Mutex<Option<io::Result<BufWriter<File>>>>,
 }
 
@@ -64,7 +63,7 @@ impl Trace {
         Ok(Self(timeline))
     }
 
-    /// Closes the file as dropping does, but tells if any of it was lost.
+    /// Closes the file. Unlike dropping the trace, this reports a failed write.
     pub fn finish(self) -> Result<()> {
         self.0.close().context("--trace")
     }
@@ -76,7 +75,7 @@ impl Drop for Trace {
     }
 }
 
-/// Runs `work`. If there is a trace, it gets the spans that start meanwhile, and `node`'s counters.
+/// Runs `work`. If there is a trace, records in it the spans that start meanwhile, and samples of `node`'s counters.
 pub fn record<T>(
     trace: Option<&Trace>,
     node: &Node,
@@ -148,11 +147,11 @@ impl Timeline {
 
 struct Spans(Arc<Timeline>);
 
-/// What is kept with a span that is recorded.
+/// The state of one recorded span.
 struct Bar {
-    /// `None` if it is shown only on threads.
+    /// `None` if the span is shown only on threads' tracks.
     id: Option<u64>,
-    /// Its name and fields, as JSON members.
+    /// The span's name and fields, as JSON members.
     label: String,
     entered_us: f64,
 }
@@ -175,7 +174,7 @@ impl Spans {
     }
 }
 
-/// What a user would call a span.
+/// The name under which a span is displayed.
 fn title(name: &str, fields: &Fields) -> String {
     let field = |name| fields.0.get(name).and_then(Value::as_str);
     match (field("kind"), field("cause")) {

@@ -31,30 +31,32 @@ const MAP_BYTES: u64 = 256;
 pub struct Tuning {
     #[command(flatten)]
     pub resources: Resources,
-    /// Merge map outputs as they are read, with no scratch [default: auto; for bench, never]
+    /// When to merge map outputs as they are read, without storing them first [default: auto; for bench, never]
     #[arg(long, value_name = "WHEN")]
     pub one_pass: Option<Passes>,
-    /// The longest key, from 128 bytes to 1g [default: 64k]
+    /// The longest key allowed, from 128 bytes to 1g; a high limit needs more --memory [default: 64k]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub max_key_size: Option<u64>,
-    /// Partitions to reduce at once [default: one for each core, while each has 32m]
+    /// Partitions to reduce at once; always one when printing a bzip2 or zstd job to stdout
+    /// [default: one for each core, as long as each gets 32m of memory]
     #[arg(long, value_name = "N")]
     pub concurrent_reduces: Option<NonZeroUsize>,
     /// Drop a connection that is silent for this long, and try again [default: 1m]
     #[arg(long, value_name = "DURATION", value_parser = units::positive_duration)]
     pub read_timeout: Option<Duration>,
-    /// End the run when a map has kept failing for this long [default: 3m]
+    /// Fail the run when fetching a map has kept failing for this long [default: 3m]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     pub retry_for: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Passes {
-    /// Large ones, where nobody sees a record before its checksum: null, or a built-in reducer into --output
+    /// For large map outputs, if no output is visible before the checksums are verified: with
+    /// --reducer null, or a built-in reducer and --output
     Auto,
-    /// Also for stdout and --pipe, which may then get damaged records before the run fails
+    /// For small map outputs too, and with stdout or --pipe, which may then get damaged records before the run fails
     Always,
-    /// Read each whole and verify it first
+    /// Read and verify each map output in full before merging it
     Never,
 }
 

@@ -13,7 +13,7 @@ use ringmerge::job::units;
 
 use super::flags::{Args, Verb};
 
-/// What a report has in place of a secret.
+/// Replaces a secret in a report's command line.
 const HIDDEN: &str = "HIDDEN";
 const SECRET_WORDS: [&str; 5] = ["password", "secret", "token", "credential", "access.key"];
 
@@ -36,7 +36,7 @@ const NOT_FOR_SORT: [&str; 13] = [
 
 #[derive(Clone)]
 pub struct CommandLine {
-    /// The words after `bench`, and those from `sort` on.
+    /// The arguments between `bench` and `sort`. The `sort` field has the rest, starting with that word.
     pub own: Vec<OsString>,
     sort: Vec<OsString>,
 }
@@ -44,7 +44,7 @@ pub struct CommandLine {
 /// One point of a sweep.
 pub struct Variant {
     pub swept: Swept,
-    /// Those of its flags that change the generated workload.
+    /// The swept flags that change the generated workload.
     pub reshaping: Swept,
     pub line: CommandLine,
     pub args: Args,
@@ -61,7 +61,7 @@ fn is_of_workload(flag: &Arg) -> bool {
 impl CommandLine {
     pub fn of_this_process() -> Self {
         let mut own = Vec::from_iter(std::env::args_os().skip(2));
-        // The word could also be a flag's value.
+        // `sort` could also be a flag's value. It is the subcommand only if the arguments before it parse.
         let is_verb = |&index: &usize| {
             own[index] == "sort" && command().try_get_matches_from(&own[..index]).is_ok()
         };
@@ -69,7 +69,7 @@ impl CommandLine {
         Self { own, sort }
     }
 
-    /// The whole line, without what must not be passed on.
+    /// The whole command line, with the token and secret settings hidden.
     pub fn without_secrets(&self) -> Vec<String> {
         let words = self.own.iter().chain(&self.sort).map(|word| word.to_string_lossy());
         let shown = words.scan(false, |is_token, word| {
@@ -89,7 +89,7 @@ impl CommandLine {
         Vec::from_iter(self.sort.iter().map(|word| quote(&word.to_string_lossy()))).join(" ")
     }
 
-    /// Every point, checked. Points with one workload are neighbours, so that it is generated once.
+    /// Parses and checks every point of the sweep. Points that share a workload are adjacent, so it is generated once.
     pub fn variants(&self, args: &Args) -> Result<Vec<Variant>> {
         let command = command();
         let flag_of = |name: &str| {
@@ -130,7 +130,7 @@ impl CommandLine {
         Ok(())
     }
 
-    /// The tuning of the result includes that of a sort.
+    /// Parses the line. Tuning flags that follow `sort` are merged into the result's `tuning`.
     fn parse(&self) -> Result<Args> {
         let matches =
             command().try_get_matches_from(self.own.iter().chain(&self.sort)).map_err(|error| {
@@ -164,7 +164,7 @@ impl CommandLine {
     }
 }
 
-/// A sweep of `cores` gives a count: the first so many of `--cores`, or of those that are allowed.
+/// In a sweep, `cores` is a count. Returns the first `count` cores of `--cores`, or else of the allowed cores.
 fn first_cores(count: &str, base: &Tuning) -> Result<String> {
     let cores =
         base.resources.cores.clone().map_or_else(machine::allowed_cores, |cores| Ok(cores.0))?;

@@ -56,13 +56,14 @@ pub struct Runs {
     /// Run this Hadoop Streaming reducer, and discard its output
     #[arg(long, value_name = "COMMAND", conflicts_with = "reducer")]
     pub pipe: Option<String>,
-    /// Timed runs, after one warm-up [default: 5, and more for up to 30s while they vary]
+    /// The number of timed runs, after one warm-up [default: 5, then more for up to 30s until the noise is within 2%]
     #[arg(long, value_name = "N")]
     pub repeat: Option<NonZeroUsize>,
-    /// Keep starting runs for this long
+    /// Keep starting timed runs for this long
     #[arg(long, value_parser = units::positive_duration, conflicts_with = "repeat")]
     pub duration: Option<Duration>,
-    /// Try each value of a flag for tuning or the workload, as in memory=64m,1g; repeat to cross them
+    /// Measure each listed value of a tuning or workload flag, or of reducer, as in memory=64m,1g;
+    /// repeat it to measure every combination
     #[arg(long, value_name = "NAME=LIST", value_parser = Axis::parse)]
     pub sweep: Vec<Axis>,
     /// Compare with this earlier --report
@@ -71,10 +72,10 @@ pub struct Runs {
     /// Exit with status 4 if a result is slower than its baseline
     #[arg(long, requires = "baseline", help_heading = "Report")]
     pub fail_if_slower: bool,
-    /// The least change in time that counts, against a baseline or within a sweep
+    /// The smallest change in time that counts as faster or slower, against a baseline or within a sweep
     #[arg(long, value_name = "PERCENT", default_value = "10", value_parser = percent, help_heading = "Report")]
     pub tolerance: f64,
-    /// Also write the report here as a page with charts
+    /// Also write the report here as an HTML page with charts
     #[arg(long, value_name = "FILE", help_heading = "Report")]
     pub html: Option<PathBuf>,
     /// How to print the report
@@ -83,7 +84,7 @@ pub struct Runs {
     /// Also write the report here as JSON
     #[arg(long, value_name = "FILE", help_heading = "Report")]
     pub report: Option<PathBuf>,
-    /// Print a line of JSON this often, and the report on stderr
+    /// Print the current rates and latencies as a line of JSON this often; the report then goes to stderr
     #[arg(long, value_name = "DURATION", value_parser = units::positive_duration, help_heading = "Report")]
     pub interval: Option<Duration>,
     /// Write each run's latencies here, in HdrHistogram's log format
@@ -91,7 +92,7 @@ pub struct Runs {
     pub histogram_log: Option<PathBuf>,
     #[arg(long, value_name = "FILE", help = trace::HELP, help_heading = "Report")]
     pub trace: Option<PathBuf>,
-    /// The two FIFOs of perf's --control, to turn its events on for the timed runs alone
+    /// The two FIFOs of perf's --control, so that perf records only the timed runs
     #[arg(long, value_names = ["CTL", "ACK"], num_args = 2, action = clap::ArgAction::Set, help_heading = "Report")]
     pub perf_control: Vec<PathBuf>,
 }
@@ -99,19 +100,20 @@ pub struct Runs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Two machines")]
 pub struct Ends {
-    /// Only generate and serve, and print the command for the other machine; 0.0.0.0 lets it in
+    /// Only generate and serve the workload, and print the command to run on the other machine;
+    /// host 0.0.0.0 accepts other machines
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = [
         "Runs", "from", "scratch", "scratch_limit", "merge_factor", "max_key_size",
         "concurrent_reduces", "threads", "cores", "io", "sqpoll", "read_timeout", "retry_for",
     ])]
     pub serve: Option<String>,
-    /// Fetch from these servers: each a `bench --serve` of the same workload, or those of --job
+    /// Fetch from these servers: `bench --serve` processes with the same workload, or the shuffle servers of --job
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = runner::host, requires = "served", conflicts_with = "WorkloadFlags")]
     pub from: Vec<String>,
-    /// The token that `bench --serve` printed; give it to any further one too
+    /// The token that `bench --serve` printed; also pass it to each additional `bench --serve`
     #[arg(long, requires = "two_machines", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub token: Option<String>,
-    /// Serve the workload of this call to the process that made it
+    /// Serve the workload to the parent process, on loopback
     #[arg(long, hide = true)]
     pub serve_parent: bool,
 }
@@ -119,10 +121,10 @@ pub struct Ends {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Your own job")]
 pub struct OwnJob {
-    /// Measure this job directory, or a tree that Hadoop left behind, instead of a workload
+    /// Measure this job directory, or directory tree of Hadoop's map outputs, instead of a generated workload
     #[arg(long, value_name = "DIR", conflicts_with_all = ["WorkloadFlags", "serve", "token"])]
     pub job: Option<PathBuf>,
-    /// Only this partition
+    /// Reduce only this partition
     #[arg(long, value_name = "N", requires = "job")]
     pub partition: Option<u32>,
     /// Set a Hadoop property; may be repeated
@@ -131,10 +133,10 @@ pub struct OwnJob {
     /// The job's job.xml
     #[arg(long, value_name = "FILE", requires = "job")]
     pub conf: Option<PathBuf>,
-    /// The job's .jhist, which says what a tree without job.json must hold to be complete
+    /// The job's .jhist, used to check that a tree without job.json has every map's output
     #[arg(long, value_name = "FILE", requires = "job")]
     pub history: Option<PathBuf>,
-    /// Take such a tree for complete
+    /// Assume that a tree without job.json has every map's output
     #[arg(long, requires = "job", conflicts_with = "history")]
     pub trust_tree: bool,
     #[command(flatten)]
@@ -143,7 +145,7 @@ pub struct OwnJob {
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
-    /// Measure this sort of text files; the flags of bench go before the word
+    /// Measure a sort of text files; put the flags of bench before `sort`
     #[command(args_override_self = true, disable_help_flag = true)]
     Sort(sort::Flags),
 }

@@ -1,4 +1,4 @@
-//! `ringmerge bench`: how fast a reduce goes on this machine, what stops it and what to change.
+//! `ringmerge bench`: how fast a reduce goes on this machine, what limits it and what to change.
 
 mod call;
 mod flags;
@@ -73,7 +73,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     Ok(())
 }
 
-/// A baseline must have some point of the sweep, and for a gate every one.
+/// Fails unless the baseline has a result for some point of the sweep; with `--fail-if-slower`, for every point.
 fn check_counterparts(baseline: &Baseline, variants: &[Variant], is_gate: bool) -> Result<()> {
     let points = variants.iter().map(|variant| &variant.swept);
     let missing = Vec::from_iter(points.filter(|swept| baseline.counterpart(swept).is_none()));
@@ -86,7 +86,7 @@ fn check_counterparts(baseline: &Baseline, variants: &[Variant], is_gate: bool) 
     }
 }
 
-/// After a signal, gives the points that have at least one finished run, if there are any.
+/// Measures each point. After a signal, returns the points that have a finished run, and fails if there are none.
 fn measure(
     variants: Vec<Variant>,
     runs: &mut TimedRuns,

@@ -13,7 +13,7 @@ pub struct PerfControl {
 }
 
 impl PerfControl {
-    /// `None` without paths.
+    /// Returns `None` if `--perf-control` was not given.
     pub fn open(paths: &[PathBuf]) -> Result<Option<Self>> {
         let [commands, answers] = paths else {
             return Ok(None);

@@ -22,14 +22,14 @@ use super::server::LocalServer;
 use crate::console::Console;
 use crate::descriptors;
 
-/// A reduce outlasts a node's restart, but a benchmark whose server has gone is over.
+/// The default of `--retry-for`. A real reduce waits for a server to restart, but a benchmark should fail quickly.
 const RETRY_FOR: Duration = Duration::from_secs(5);
 
-/// Keeps what the next point can use again.
+/// Prepares points, and caches the server and the probed limits for the next point.
 pub struct Points<'a> {
-    /// With the swept flags that shaped its workload.
+    /// The running server, and the swept flags that shaped its workload.
     server: Option<(Swept, LocalServer)>,
-    /// With those flags, and the scratch directories that were probed.
+    /// The probed limits, and the swept workload flags and scratch directories that they were measured for.
     limits: Option<((Swept, Vec<PathBuf>), Limits)>,
     status: ProgressBar,
     interrupt: &'a Interrupt,
@@ -109,7 +109,7 @@ impl<'a> Points<'a> {
     }
 
     fn server_of(&mut self, variant: &Variant, scratch_dirs: &[PathBuf]) -> Result<&LocalServer> {
-        // The last workload goes before the next takes room.
+        // Remove the previous workload before the next one takes disk space.
         self.server.take_if(|(reshaping, _)| *reshaping != variant.reshaping);
         if self.server.is_none() {
             let Args { workload, tuning, .. } = &variant.args;
@@ -122,7 +122,7 @@ impl<'a> Points<'a> {
     }
 }
 
-/// A Streaming reducer would inherit the limit on open files.
+/// Raises the limit on open files, unless a Streaming reducer would inherit it.
 fn raise_limit_unless(has_pipe: bool) {
     if !has_pipe {
         descriptors::raise_limit();

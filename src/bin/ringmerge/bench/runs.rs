@@ -1,4 +1,4 @@
-//! Takes the timed runs of each point, under the instruments that the flags ask for.
+//! Does the timed runs of each point, with the tracing, logging and profiling that the flags ask for.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -69,7 +69,7 @@ impl<'a> TimedRuns<'a> {
     fn take(&mut self, trial: &mut Trial, swept: &Swept) -> Result<()> {
         let node = &*trial.node();
         let (started, runs_done) = (Instant::now(), AtomicUsize::new(0));
-        // Set if the reader of the lines has gone, which ends a `--duration` of hours.
+        // Set if an `--interval` line cannot be written, so that a closed stdout ends a long `--duration` early.
         let stdout_error = Mutex::new(None);
         let timed_runs = || loop {
             let name =

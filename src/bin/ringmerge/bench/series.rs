@@ -51,7 +51,7 @@ pub fn latencies(node: &Snapshot) -> [(&'static str, &Percentiles); 4] {
     ]
 }
 
-/// Prints the lines of one point of a sweep.
+/// Prints the `--interval` lines for one point of a sweep.
 pub struct Intervals<'a> {
     swept: &'a BTreeMap<String, String>,
     started: Instant,
@@ -91,7 +91,7 @@ impl<'a> Intervals<'a> {
     }
 }
 
-/// A node's traffic. Old samples are thinned out, so that they stay few.
+/// Samples of a node's network and scratch traffic. When there are too many, every second one is dropped.
 pub struct TrafficLog {
     started: Instant,
     pub samples: Vec<Traffic>,
@@ -135,7 +135,7 @@ impl HistogramLog {
         create().map_err(|error| usage!("--histogram-log {}: {error}", path.display()))
     }
 
-    /// Adds the latencies between two readings, under a comment.
+    /// Appends `comment`, and then the latencies between two readings.
     pub fn append(&mut self, comment: &str, before: &Reading, now: &Reading) -> Result<()> {
         let (mut entries, mut serializer) = (Vec::new(), V2DeflateSerializer::new());
         let mut log = IntervalLogWriterBuilder::new()

@@ -1,6 +1,6 @@
-//! The process at the serving end, for another machine or for its parent.
+//! The benchmark's server process, which serves either another machine or its own parent.
 //!
-//! Invariant: a child server goes when its parent does, even if that is killed.
+//! Invariant: a child server exits when its parent does, even if the parent is killed.
 
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
@@ -20,7 +20,7 @@ use ringmerge::job::runner::Tuning;
 use crate::serve::listen_error;
 use crate::{progress, stdio};
 
-/// Serves until a signal comes. Prints the other end's command once it can be run.
+/// Serves until a signal comes. Once it is ready, it prints the command for the client to run.
 pub fn serve(
     address: &str,
     token: Option<String>,
@@ -29,7 +29,7 @@ pub fn serve(
     interrupt: &Interrupt,
 ) -> Result<()> {
     let cannot_listen = |error| listen_error("--serve", address, error);
-    // A bad address should not wait for the generator.
+    // Try the address now, so that a bad one fails before the workload is generated.
     TcpListener::bind(address).map_err(cannot_listen)?;
     let bar = progress::bytes_bar("generating", Some(flags.resolve(tuning).0.bytes));
     let on_progress = move |bytes| bar.inc(bytes);
@@ -44,7 +44,7 @@ pub fn serve(
 
 /// The child's side of a [`LocalServer`].
 pub fn serve_parent(flags: &WorkloadFlags, tuning: &Tuning, interrupt: &Interrupt) -> Result<()> {
-    // A parent that died before this has closed the pipe, and then printing the command fails.
+    // If the parent has died already, its pipe is closed, so `serve` fails when it prints the command.
     nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?;
     serve("127.0.0.1:0", None, flags, tuning, interrupt)
 }
@@ -57,17 +57,17 @@ fn public_address(address: SocketAddr) -> Result<String> {
     Ok(format!("{}:{}", machine.nodename().display(), address.port()))
 }
 
-/// This executable again, serving on loopback.
+/// A child process of this executable that serves the workload on loopback.
 pub struct LocalServer {
     pub address: String,
     pub token: String,
     child: Child,
-    /// Dropped before the child is reaped, so that it never signals an id that was reused.
+    /// Forwards a signal to the child. It is dropped before the child is reaped, so that it never signals a reused pid.
     hook: Option<Hook>,
 }
 
 impl LocalServer {
-    /// Returns once the workload that these flags of `bench` describe is generated.
+    /// Starts the child with these flags of `bench`, and waits until it has generated the workload.
     pub fn start(flags: &[OsString], interrupt: &Interrupt) -> Result<Self> {
         let mut child = Command::new(std::env::current_exe()?)
             .args(["bench", "--serve-parent"])
@@ -88,7 +88,7 @@ impl LocalServer {
             (server.address, server.token) = (address.into(), token.into());
             return Ok(server);
         }
-        // The child has said why.
+        // The child has failed, and has printed the reason on stderr.
         server.hook = None;
         Err(match server.child.wait()? {
             status if status.code() == Some(2) => usage!("no workload was generated"),
