@@ -58,15 +58,15 @@ pub enum Error {
     /// A record is larger than an eighth of the memory that the node started with, or than a
     /// lowered memory has room for.
     #[error(
-        "input {map}: a record of {size_bytes} bytes is over the limit of {limit_bytes}, \
-         which the memory sets; start with eight times the record's size"
+        "input {map}: a record of {size_bytes} bytes is over the limit of {limit_bytes}; \
+         start with a memory budget of at least eight times the record's size"
     )]
     RecordTooLarge { map: u32, size_bytes: u64, limit_bytes: u64 },
 
     /// A map output cannot be decompressed inside the budget.
     #[error(
-        "map {map}: decompressing it takes {size_bytes} bytes and a merge can have {limit_bytes}; \
-         give the node more memory"
+        "map {map}: decompressing it takes {size_bytes} bytes of memory, but a merge may use only \
+         {limit_bytes}; give the node more memory"
     )]
     CodecTooLarge { map: u32, size_bytes: u64, limit_bytes: u64 },
 
@@ -77,14 +77,15 @@ pub enum Error {
     /// A server has closed a connection of a [one-pass](crate::OnePass) merge, and has no room for
     /// another.
     #[error(
-        "map {map}: {host} has too few connections for a merge in one pass; stage the map outputs"
+        "map {map}: {host} allows too few connections to read all of its map outputs at once; \
+         turn one-pass merging off"
     )]
     ServerFull { map: u32, host: String },
 
     /// The network loses packets under the many connections of
     /// [`OnePass::Auto`](crate::OnePass::Auto).
     #[error(
-        "{connections} connections have lost packets, which makes one pass slow; stage the map outputs"
+        "{connections} connections have lost packets, which makes one-pass merging slow; turn it off"
     )]
     Congested { connections: u32 },
 
@@ -108,7 +109,7 @@ pub enum Error {
     Full,
 
     /// The [`Inputs`](crate::Inputs) of an uncounted reduce were dropped before they were counted.
-    #[error("the inputs were dropped before they were counted; call set_count after the last")]
+    #[error("`Inputs` was dropped before the number of inputs was set; call set_count first")]
     Uncounted,
 
     /// A [`SortWriter`](crate::SortWriter) was not finished, so the sort may lack records.
@@ -116,12 +117,12 @@ pub enum Error {
     Unfinished { writer: u32 },
 
     /// A scratch file could not be made, written or read.
-    #[error("scratch directory {}: {cause}; free or mend that disk, or name another directory", dir.display())]
+    #[error("scratch directory {}: {cause}; check that disk and its free space, or name another directory", dir.display())]
     Scratch { dir: PathBuf, cause: io::Error },
 
     /// The reduce needs more scratch space than the node may use.
     #[error(
-        "the data does not fit in memory and {limit_bytes} bytes of scratch; raise the memory or the scratch limit"
+        "the data does not fit in memory plus {limit_bytes} bytes of scratch; raise the memory or the scratch limit"
     )]
     ScratchLimit { limit_bytes: u64 },
 
@@ -177,7 +178,8 @@ pub enum Damage {
 
     /// The stored and the raw length do not fit the job's codec.
     #[error(
-        "{stored_bytes} stored bytes do not hold {raw_bytes} bytes of records; check the job's codec setting"
+        "its stored size ({stored_bytes} bytes) does not match its uncompressed size \
+         ({raw_bytes} bytes); check the job's codec setting"
     )]
     Lengths {
         /// Hadoop's `partLength`.
@@ -195,7 +197,7 @@ pub enum Damage {
     Index(FormatError),
 
     /// The index has too few partitions.
-    #[error("it has {partitions} partitions, so none is number {partition}")]
+    #[error("it has {partitions} partitions, so there is no partition {partition}")]
     NoPartition {
         /// The partition that was asked for.
         partition: u32,

@@ -228,7 +228,7 @@ fn a_sweep_gives_a_row_for_each_combination_with_the_settings_that_were_in_force
 
     let [text, _] = sandbox.exits(&sweep, 0);
     assert!(text.contains("\n1     sync  16m  ") && text.contains("\n1     sync  1g  "), "{text}");
-    assert!(text.contains("\nFastest   not known"), "{text}");
+    assert!(text.contains("\nFastest   unknown"), "{text}");
     assert!(csv.lines().skip(1).all(|line| line.contains("direct I/O are turned off")), "{csv}");
 }
 
@@ -277,6 +277,19 @@ fn the_users_own_job_and_text_files_are_measured() {
     let settings = &result["engine"]["settings"];
     assert_eq!([&result["bytes"], &result["records"], &result["groups"]], [12, 3, 2]);
     assert_eq!([&settings["threads"], &settings["memory_bytes"]], [2, 20 << 20]);
+}
+
+#[test]
+fn no_output_replaces_an_input_and_a_full_disk_does_not_lose_the_results() {
+    let sandbox = Sandbox::new();
+    sandbox.write("data", "b\na\n");
+    for flag in ["--report", "--html", "--trace", "--histogram-log"] {
+        let [_, message] = sandbox.exits(&format!("bench {flag} ./data sort data"), 2);
+        assert!(message.contains(&format!("{flag} would overwrite data")), "{message}");
+    }
+    assert_eq!(sandbox.read("data"), b"b\na\n");
+    let [text, message] = sandbox.exits("bench --repeat 1 --report /dev/full sort data", 3);
+    assert!(text.contains("Speed") && message.contains("--report /dev/full"), "{message}");
 }
 
 #[test]
@@ -459,7 +472,7 @@ fn a_call_that_cannot_work_is_refused_with_its_flag() {
         ("sort", "name the files"),
         ("sort /dev/null", "many times"),
         ("sort -o out tmp", "-o"),
-        ("--maps 3 sort tmp", "--maps does not apply"),
+        ("--maps 3 sort tmp", "--maps cannot be given"),
         ("--cores 60000", "--cores"),
         ("--serve 13562", "--serve 13562: expected HOST:PORT"),
         ("--serve 127.0.0.1:0 --threads 2", "--threads"),

@@ -63,9 +63,10 @@ def _run(settings: Mapping[str, object], *, on_yarn: bool) -> Any:
 def measure(runner: str, scale: float, runs: int, data: Path, work: Path) -> Iterator[Any]:
     """Run each job under each of SIDES in turn, always in new JVMs, and yield the medians."""
     for name, size_mib in JOBS_MIB.items():
-        job = data.absolute() / f"job-{name}"
+        size_bytes = round(size_mib * MIB * scale)
+        job = data.absolute() / f"job-{name}-{size_bytes}"
         if not job.exists():
-            _generate(name, round(size_mib * MIB * scale), job, work)
+            _generate(name, size_bytes, job, work)
         common = {
             "rig.job": name,
             "rig.dir": job,

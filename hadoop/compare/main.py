@@ -28,14 +28,14 @@ def _parse(description: str) -> argparse.Namespace:
     rows = [row.name for row in ROWS]
     add("--workloads", nargs="+", choices=workloads, default=workloads, help="default: all")
     add("--rows", nargs="+", choices=rows, help="default: the first, unless --jobs is given")
-    add("--jobs", nargs="+", choices=("local", "yarn"), default=[], help="time whole jobs there")
+    add("--jobs", nargs="+", choices=("local", "yarn"), default=[], help="runners of whole jobs")
     add("--job-runs", type=int, default=3, help="runs of each job; default: %(default)s")
-    add("--scale", type=float, default=1.0, help="of sizes and memory; 0.02 is a smoke run")
+    add("--scale", type=float, default=1.0, help="factor for sizes and memory; try 0.02")
     add("--data", type=Path, metavar="DIR", help="keep each workload in DIR/NAME, and reuse it")
     add("--scratch", type=Path, metavar="DIR", default="/var/tmp", help="default: %(default)s")
     add("--runs", type=int, default=5, help="timed runs of the command; default: %(default)s")
     add("--passes", type=int, default=3, help="passes in each JVM; default: %(default)s")
-    add("--hosts", type=int, default=5, help="addresses of the server; default: %(default)s")
+    add("--hosts", type=int, default=5, help="server addresses; default: %(default)s")
     add("--ringmerge", type=Path, metavar="FILE", help="time this command instead of building one")
     add("--other", type=Path, metavar="FILE", help="the build that the row `other` times")
     add("--json", type=Path, metavar="FILE", help="save the results, after each one")
@@ -45,9 +45,14 @@ def _parse(description: str) -> argparse.Namespace:
     args.rows = args.rows or ([] if args.jobs else rows[:1])
     runs = min(args.runs, args.job_runs)
     if args.scale <= 0 or runs < 1 or args.passes < 2 or not 1 <= args.hosts <= 254:
-        parser.error("need --scale above 0, --runs from 1, --passes from 2, --hosts from 1 to 254")
+        parser.error(
+            "--scale must be above 0, --runs and --job-runs at least 1, --passes at least 2, "
+            "and --hosts from 1 to 254"
+        )
+    if args.svg and not (args.rows or args.load):
+        parser.error("--svg draws the rows, so give --rows with --jobs")
     if ("other" in args.rows) != bool(args.other):
-        parser.error("the row `other` and --other need each other")
+        parser.error("--rows other and --other must be given together")
     return args
 
 
@@ -71,7 +76,7 @@ def _check(workload: Workload, hadoop: Measurement, ringmerge: Measurement) -> N
     size_mib = int(hadoop.given["bytes"]) / MIB
     if abs(size_mib / workload.size_mib - 1) > 0.05:
         raise CompareError(
-            f"the kept {workload.name} holds {size_mib:.0f} MiB, not {workload.size_mib}: "
+            f"{workload.name} in --data holds {size_mib:.0f} MiB, not {workload.size_mib}: "
             "give each --scale its own --data"
         )
 

@@ -73,7 +73,7 @@ def markdown(saved: Any) -> str:
 def svg(saved: Any) -> str:
     """Draw each result's speedup over Hadoop as a bar. A dashed line marks 1x."""
     left, step, width = 80, 26, 720
-    unit = 440 / max(1, *(_ratio(result, "wall_s") for result in saved["results"]))
+    unit = 440 / max([1, *(_ratio(result, "wall_s") for result in saved["results"])])
     y = 28
     parts = [f'<text x="16" y="{y}" font-size="17">Times faster than tuned Hadoop (dashed)</text>']
     for title, results in _sections(saved["results"]):

@@ -80,7 +80,7 @@ impl Baseline {
         let summaries =
             serde_json::from_reader(file).map_err(Into::into).and_then(|json| summaries(&json));
         summaries.map(Self).map_err(|error| {
-            refusal(format!("{error}; it takes what `ringmerge bench --report FILE` writes"))
+            refusal(format!("{error}; expected a file written by `ringmerge bench --report FILE`"))
         })
     }
 

@@ -207,17 +207,25 @@ impl<'a> Drain<'a> {
         let request = shuffle::request(host, port, self.secret, self.job_id, partition, ids);
         stream.write_all(&request.bytes)?;
 
-        let mut start = Vec::new();
-        let mut bytes = (&stream).take(shuffle::HEAD_BYTES_MAX as u64).read_to_end(&mut start)?;
-        match shuffle::parse_reply(&start, &request.reply_hash)? {
-            Some((Reply::Ok, _)) => {}
-            reply => bail!("the server answered {:?}", reply.map(|(reply, _)| reply)),
-        }
+        let (mut start, mut bytes) = ([0; shuffle::HEAD_BYTES_MAX], 0);
+        let head_bytes = loop {
+            let received = stream.read(&mut start[bytes..])?;
+            bytes += received;
+            match shuffle::parse_reply(&start[..bytes], &request.reply_hash)? {
+                Some((Reply::Ok, head_bytes)) => break head_bytes,
+                Some((reply, _)) => bail!("{reply}"),
+                None if received == 0 => bail!("it closed the connection without a reply"),
+                None => {}
+            }
+        };
+        let body_bytes = shuffle::body_bytes(&start[..head_bytes]);
+        let reply_bytes = body_bytes.map_or(usize::MAX, |body| body.saturating_add(head_bytes));
         // `MSG_WAITALL` waits for a full buffer, which costs half the CPU time of reading whatever has arrived.
         let mut buffer = Box::new_uninit_slice(Self::READ_BYTES);
         stream.set_read_timeout(Some(PROBE_TIME))?;
-        while Instant::now() < deadline {
-            match SockRef::from(&stream).recv_with_flags(&mut buffer, libc::MSG_WAITALL) {
+        while bytes < reply_bytes && Instant::now() < deadline {
+            let buffer = &mut buffer[..Self::READ_BYTES.min(reply_bytes - bytes)];
+            match SockRef::from(&stream).recv_with_flags(buffer, libc::MSG_WAITALL) {
                 Ok(0) => break,
                 Ok(received) => bytes += received,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,

@@ -89,14 +89,14 @@ pub struct Difference {
     pub verdict: Direction,
     /// The relative change of the median: 0.2 means 20% more time.
     pub time_change: f64,
-    /// The combined noise of the two samples.
+    /// The sum of the two samples' noise.
     pub noise: f64,
 }
 
 impl Difference {
     /// `tolerance` is the smallest relative change that counts. It allows for drift that is too slow to show as noise.
     pub fn between(before: &Sample, now: &Sample, tolerance: f64) -> Self {
-        let (ratio, noise) = (now.median() / before.median(), before.noise().hypot(now.noise()));
+        let (ratio, noise) = (now.median() / before.median(), before.noise() + now.noise());
         let verdict = match 1.0 + noise.max(tolerance) {
             limit if ratio > limit => Direction::Slower,
             limit if ratio < 1.0 / limit => Direction::Faster,

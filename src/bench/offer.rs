@@ -59,9 +59,11 @@ impl Offer {
             let shuffle = set(shuffle, tuning.read_timeout, Shuffle::read_timeout);
             let (inputs, mut groups) = node.reduce(&Job::new(Order::raw()).shuffle(shuffle), 1)?;
             inputs.add(0, Source::shuffle(address, MAP_ID))?;
-            let record = groups.next_record()?.context("it is empty")?;
-            serde_json::from_slice(record.value)
-                .context("run one version of ringmerge at both ends")
+            let record =
+                groups.next_record()?.context("its description of the workload is empty")?;
+            serde_json::from_slice(record.value).context(
+                "cannot parse its workload; run the same version of ringmerge at both ends",
+            )
         };
         fetch().with_context(|| format!("no workload from {address} (see --from, --token)"))
     }
@@ -75,7 +77,7 @@ impl Offer {
         job.id = JOB_ID.into();
         ensure!(
             job.partitions()? as usize == self.totals.len(),
-            "the server's offer contradicts itself"
+            "the server's workload has inconsistent partition counts"
         );
         JobPlan::new(job, work)
     }

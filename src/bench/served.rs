@@ -80,7 +80,8 @@ impl Served {
 
 fn random_token() -> Result<String> {
     let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|error| anyhow!("no random token: {error}"))?;
+    getrandom::fill(&mut bytes)
+        .map_err(|error| anyhow!("cannot generate a random token: {error}"))?;
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 

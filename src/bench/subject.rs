@@ -83,7 +83,10 @@ impl Subject {
         }
         let size_of = |path: &std::path::PathBuf| match path.metadata() {
             Ok(file) if file.is_file() => Ok(file.len()),
-            Ok(_) => Err(usage!("{} is not a file that can be read many times", path.display())),
+            Ok(_) => Err(usage!(
+                "{} is not a regular file; a benchmark reads its input many times",
+                path.display()
+            )),
             Err(error) => Err(usage!("{}: {error}", path.display())),
         };
         let shape = Shape {
@@ -155,6 +158,6 @@ fn discarding(work: &Work) -> Work {
 }
 
 /// Makes a new plan for each run, because a plan tracks how much of its files has been read.
-fn sort_plan(work: &lines::Work, tuning: &Tuning) -> Result<lines::Plan> {
-    lines::Plan::new(lines::Verb::Sort, work, tuning.resources.clone())
+fn sort_plan(work: &lines::Work, tuning: &Tuning) -> Result<lines::SortPlan> {
+    lines::SortPlan::new(lines::Verb::Sort, work, tuning.resources.clone())
 }

@@ -93,7 +93,7 @@ impl Report {
             Some(swept) => label(swept),
             None if self.results.len() == 1 => "only one point was measured".into(),
             None if contenders.iter().any(|result| result.runs.len() < RUNS_MIN) => {
-                format!("not known; that takes {RUNS_MIN} runs of each point")
+                format!("unknown; ranking needs at least {RUNS_MIN} runs of each point")
             }
             None => format!(
                 "none stands out; within the noise or {:.0}% of each other are {}",
@@ -121,7 +121,7 @@ impl Report {
         }
         for result in &self.results {
             let Some(change) = &result.change else {
-                lines.push(("Baseline", format!("it has no {}", label(&result.swept))));
+                lines.push(("Baseline", format!("no result for {}", label(&result.swept))));
                 continue;
             };
             lines.push(("Baseline", result.comparison(change)));
@@ -142,10 +142,13 @@ impl Measurement {
         let path = if io.direct { "direct I/O" } else { "page cache" };
         let (memory, threads) =
             (show_bytes(settings.memory_bytes), show_count(settings.threads as u64, "thread"));
-        let check =
-            if self.workload.source.is_some() { "as many in every run" } else { "as generated" };
+        let check = if self.workload.source.is_some() {
+            "the same number in every run"
+        } else {
+            "as generated"
+        };
         vec![
-            ("Settings", format!("{memory} of memory, {threads} a stage, {backend}, {path}")),
+            ("Settings", format!("{memory} of memory, {threads} per stage, {backend}, {path}")),
             ("Checked", format!("{}, in order and {check}", show_count(self.records, "record"))),
         ]
     }

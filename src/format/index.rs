@@ -26,26 +26,27 @@ pub struct IndexEntry {
     pub stored_bytes: u64,
 }
 
-/// Reads an index file. Fails if it has more than 250,000 partitions.
+/// The most partitions that an index may have.
+pub const PARTITIONS_MAX: u32 = 250_000;
+
+/// Reads an index file. Fails if it has more than [`PARTITIONS_MAX`] partitions.
 pub fn load(file: impl Read) -> io::Result<Vec<u8>> {
-    const BYTES_MAX: usize = ENTRY_BYTES * 250_000 + 8;
+    const BYTES_MAX: usize = ENTRY_BYTES * PARTITIONS_MAX as usize + 8;
     let mut bytes = Vec::new();
     if file.take(BYTES_MAX as u64 + 1).read_to_end(&mut bytes)? > BYTES_MAX {
-        return Err(io::Error::other("an index may have at most 250,000 partitions"));
+        return Err(io::Error::other(format!(
+            "an index may have at most {PARTITIONS_MAX} partitions"
+        )));
     }
     Ok(bytes)
 }
 
 /// Verifies a whole index file and returns an entry for each partition.
 pub fn parse(bytes: &[u8]) -> Result<Vec<IndexEntry>, FormatError> {
-    let (entries, checksum) = bytes
-        .split_last_chunk()
-        .filter(|(entries, _)| entries.len().is_multiple_of(ENTRY_BYTES))
-        .ok_or(WRONG_SIZE)?;
-    if u64::from_be_bytes(*checksum) != u64::from(crc32fast::hash(entries)) {
-        return Err(WRONG_CHECKSUM);
-    }
-    entries.as_chunks().0.iter().map(parse_entry).collect()
+    let entry_bytes = partitions_in(bytes.len() as u64)? as usize * ENTRY_BYTES;
+    // Reading from a slice of the right length cannot fail, so any error is the checksum's.
+    verify(bytes, entry_bytes).map_err(|_| WRONG_CHECKSUM)?;
+    bytes[..entry_bytes].as_chunks().0.iter().map(parse_entry).collect()
 }
 
 fn parse_entry(bytes: &[u8; ENTRY_BYTES]) -> Result<IndexEntry, FormatError> {
@@ -101,7 +102,7 @@ pub(crate) fn partitions_in(file_bytes: u64) -> Result<u32, FormatError> {
     partitions.filter(|_| entry_bytes.is_multiple_of(ENTRY_BYTES as u64)).ok_or(WRONG_SIZE)
 }
 
-fn verify(mut file: &File, mut entry_bytes: usize) -> io::Result<()> {
+fn verify(mut file: impl Read, mut entry_bytes: usize) -> io::Result<()> {
     const BLOCK_BYTES: usize = 16 << 10;
     let mut hasher = crc32fast::Hasher::new();
     let mut block = vec![0; entry_bytes.min(BLOCK_BYTES) + CHECKSUM_BYTES];

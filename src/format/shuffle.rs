@@ -122,8 +122,34 @@ pub enum Reply {
     },
     /// The server does not know the job's secret.
     WrongHash,
-    /// The server is no shuffle server, or speaks another version.
+    /// The server is not a shuffle server, or speaks another version.
     WrongVersion,
+}
+
+impl std::fmt::Display for Reply {
+    /// What the reply means for the user, said of the server.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Ok => f.write_str("it answered 200"),
+            Self::Busy { .. } => f.write_str("it answered 429 (too many requests)"),
+            Self::Refused { status: 401 } => {
+                f.write_str("it answered 401: the secret is wrong, or it does not know this job")
+            }
+            Self::Refused { status: status @ 500.. } => write!(
+                f,
+                "it answered {status}; its output may be missing, so check that host's shuffle log"
+            ),
+            Self::Refused { status } => {
+                write!(f, "it answered {status}; check that it is a shuffle server")
+            }
+            Self::WrongHash => {
+                f.write_str("its ReplyHash is wrong, so it does not have this job's secret")
+            }
+            Self::WrongVersion => {
+                f.write_str("it is not a MapReduce shuffle server of version 1.0.0")
+            }
+        }
+    }
 }
 
 /// Reads the head at the front of `bytes` and returns it with its length; `None` if incomplete.
@@ -171,6 +197,15 @@ pub(crate) fn keeps_alive(head: &[u8]) -> bool {
             .is_some_and(|v| v.eq_ignore_ascii_case("keep-alive"))
 }
 
+/// The `Content-Length` in a reply's head. A server that keeps the connection open sends one.
+#[cfg(feature = "cli")]
+pub(crate) fn body_bytes(head: &[u8]) -> Option<usize> {
+    let mut headers = [httparse::EMPTY_HEADER; 64];
+    let mut parsed = httparse::Response::new(&mut headers);
+    parsed.parse(head).ok()?;
+    header(parsed.headers, "Content-Length")?.parse().ok()
+}
+
 /// Hadoop's `ShuffleHeader`, which precedes each segment in a reply's body.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MapHeader {
@@ -191,7 +226,8 @@ impl MapHeader {
         if bytes.starts_with(b"HTTP/") {
             return Err(FormatError::SplicedReply);
         }
-        let malformed = || FormatError::Reply(format!("{} is no map header", quote(bytes)));
+        let malformed =
+            || FormatError::Reply(format!("{} is not a map output's header", quote(bytes)));
         let Some((id_bytes, id_start)) = vint::decode(bytes) else {
             return Ok(None);
         };

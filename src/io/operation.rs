@@ -248,7 +248,7 @@ impl Operation {
         }
         Err(io::Error::new(
             io::ErrorKind::InvalidData,
-            format!("the block at byte {} read back changed", slot.offset()),
+            format!("the data at byte {} differs from what was written there", slot.offset()),
         ))
     }
 }

@@ -40,6 +40,8 @@ struct State {
     suspect: Vec<bool>,
     extents_made: u64,
     used_pages: u64,
+    /// What the command keeps in files of its own, which counts against the same limit.
+    outside_bytes: u64,
     peak_pages: u64,
 }
 
@@ -56,6 +58,7 @@ impl Scratch {
             suspect: vec![false; volumes.len()],
             extents_made: 0,
             used_pages: 0,
+            outside_bytes: 0,
             peak_pages: 0,
         });
         Arc::new(Self {
@@ -75,7 +78,7 @@ impl Scratch {
         let mut state = self.state.lock();
         let pages = pages
             .clamp(1, EXTENT_PAGES_MAX)
-            .min(self.limit_bytes / self.page_bytes - state.used_pages);
+            .min((self.limit_bytes - state.outside_bytes) / self.page_bytes - state.used_pages);
         if pages == 0 {
             return Err(Error::ScratchLimit { limit_bytes: self.limit_bytes });
         }
@@ -104,6 +107,16 @@ impl Scratch {
             first_page,
             pages,
         }))
+    }
+
+    /// Counts `bytes` of another temporary file against the limit, for good. Returns whether they fit.
+    #[cfg(feature = "cli")]
+    pub fn count_outside(&self, bytes: u64) -> bool {
+        let mut state = self.state.lock();
+        let fits =
+            bytes <= self.limit_bytes - state.outside_bytes - state.used_pages * self.page_bytes;
+        state.outside_bytes += if fits { bytes } else { 0 };
+        fits
     }
 
     pub fn is_encrypted(&self) -> bool {

@@ -139,7 +139,7 @@ fn wrong(flag: &str, path: &Path, problem: &dyn Display) -> anyhow::Error {
 
 fn mismatch(cause: rustls::Error) -> anyhow::Error {
     usage!(
-        "the first certificate of --tls-cert must be of version 3 and have the key of --tls-key, which \
+        "the first certificate of --tls-cert must be X.509 version 3 and match the key in --tls-key, which \
          must be RSA of 2048 bits or more, P-256, P-384 or Ed25519 ({cause})"
     )
 }

@@ -17,9 +17,9 @@ use super::error::usage;
 use super::history::History;
 use super::manifest::{MANIFEST_FILE, Manifest};
 use super::maps::{AttemptId, Maps};
-use super::partition;
 use super::properties::{self, Properties};
 use super::settings::Overrides;
+use crate::format::index::PARTITIONS_MAX;
 use crate::format::shuffle::HmacAlgorithm;
 
 pub const SECRET_FILE: &str = "secret";
@@ -56,7 +56,7 @@ impl JobDir {
         let wanted =
             match (overrides.job.as_deref(), history.as_ref().map(|history| &*history.job_id)) {
                 (Some(wanted), Some(id)) if wanted != id => {
-                    return Err(usage!("--history is that of {id}, not of {wanted}"));
+                    return Err(usage!("the --history file is for {id}, not {wanted}"));
                 }
                 (wanted, id) => wanted.or(id),
             };
@@ -112,8 +112,8 @@ impl JobDir {
             (None, Some(map)) => self.maps.partitions_of(map)?,
             _ => stated.unwrap_or(1),
         };
-        if !(1..=partition::PARTITIONS_MAX).contains(&partitions) {
-            let most = partition::PARTITIONS_MAX;
+        if !(1..=PARTITIONS_MAX).contains(&partitions) {
+            let most = PARTITIONS_MAX;
             return Err(usage!("the job has {partitions} partitions; expected 1 to {most}"));
         }
         Ok(partitions)
@@ -142,7 +142,7 @@ impl JobDir {
             Err(error) => error.to_string(),
         };
         Err(usage!(
-            "{}: {problem}; the shuffle needs the job's key there, the same at both ends",
+            "{}: {problem}; this file must hold the job's shuffle secret, the same on server and client",
             path.display()
         ))
     }
@@ -170,9 +170,10 @@ fn read_manifest(dir: &Path, properties: &mut Properties) -> Result<Option<(Stri
 fn check_attempts(maps: &Maps, history: &History) -> Result<()> {
     let succeeded = |id: AttemptId| history.attempts.get(id.task as usize) == Some(&id.attempt);
     match maps.list.iter().find(|map| !AttemptId::parse(&map.id).is_some_and(succeeded)) {
-        Some(map) => {
-            Err(usage!("{MANIFEST_FILE} lists {}, which by --history did not succeed", map.id))
-        }
+        Some(map) => Err(usage!(
+            "{MANIFEST_FILE} lists {}, but --history says that it did not succeed",
+            map.id
+        )),
         None => Ok(()),
     }
 }

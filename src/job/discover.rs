@@ -149,7 +149,7 @@ fn finished(attempt: &mut [Sighting]) -> Option<Map> {
 fn successful_attempts(sightings: &mut [Sighting], history: &History) -> Result<Vec<Map>> {
     let maps = history.attempts.len();
     if let Some(extra) = sightings.last().filter(|seen| seen.task as usize >= maps) {
-        bail!("there is {}, but the history has only {maps} maps", extra.id);
+        bail!("found output of {}, but the history has only {maps} maps", extra.id);
     }
     let find = |(map, &attempt)| {
         let start = sightings.partition_point(|seen| (seen.task, seen.attempt) < (map, attempt));
@@ -171,7 +171,7 @@ fn latest_attempts(sightings: &mut [Sighting]) -> Result<Vec<Map>> {
         let number = maps.len() as u32;
         if task[0].task != number {
             bail!(
-                "there is no output of map {number}, though there is of map {}; \
+                "there is no output of map {number}, although map {} has one; \
                  gather the local directories of every node that ran a map",
                 task[0].task
             );

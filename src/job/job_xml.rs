@@ -204,5 +204,7 @@ fn check_entities(document: &str, allowance: Allowance) -> Result<()> {
         ["#", "lt;", "gt;", "amp;", "apos;", "quot;"].iter().any(|n| name.starts_with(n))
     };
     let references = document.split('&').skip(1).filter(|name| !is_built_in(name)).count();
-    allowance.charge(references.saturating_mul(longest_bytes) as u64).context("with its entities")
+    allowance
+        .charge(references.saturating_mul(longest_bytes) as u64)
+        .context("once its XML entities are expanded")
 }

@@ -80,7 +80,8 @@ impl Maps {
         let path = self.files(map).index;
         let context = || format!("map {}: {}", map.id, path.display());
         let bytes = fs::metadata(&path).with_context(context)?.len();
-        let damaged = format!("no index is {bytes} bytes long; this one is truncated or damaged");
+        let damaged =
+            format!("{bytes} bytes is not a valid size for an index; it is truncated or damaged");
         index::partitions_in(bytes).ok().context(damaged).with_context(context)
     }
 }

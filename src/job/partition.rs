@@ -2,7 +2,7 @@
 
 use clap::builder::RangedI64ValueParser;
 
-pub const PARTITIONS_MAX: u32 = 250_000;
+use crate::format::index::PARTITIONS_MAX;
 
 /// Parses `--partitions`.
 pub fn partition_count() -> RangedI64ValueParser<u32> {

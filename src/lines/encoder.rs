@@ -52,7 +52,7 @@ impl Form {
 }
 
 #[derive(Clone)]
-pub(super) struct Encoder {
+pub(super) struct LineEncoder {
     form: Arc<Form>,
     pub stash: Arc<Stash>,
     is_plain: bool,
@@ -61,7 +61,7 @@ pub(super) struct Encoder {
     value: Vec<u8>,
 }
 
-impl Encoder {
+impl LineEncoder {
     pub fn new(form: Arc<Form>, stash: Arc<Stash>) -> Self {
         let (is_plain, field_check) = (form.is_plain(), form.field_check());
         Self { form, stash, is_plain, field_check, key: Vec::new(), value: Vec::new() }

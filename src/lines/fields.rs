@@ -63,7 +63,7 @@ impl FieldCheck {
         match line.split(|&byte| byte == separator).take(self.used_fields).position(is_cut) {
             None => Ok(()),
             Some(index) => Err(BadLine(format!(
-                "field {} has a separator or a line break inside quotes, and -t knows no quoting; \
+                "field {} has a separator or a line break inside quotes, but -t does not handle quotes; \
                  convert the file to tab-separated fields",
                 index + 1
             ))),

@@ -14,13 +14,13 @@ use crate::job::units::{self, MEMORY_BYTES_MIN};
 /// The files, and the keys of their lines.
 #[derive(Clone, Default, clap::Args)]
 pub struct Reading {
-    /// Text files, which may end in .gz, .zst or .bz2; `-` is standard input, which is also the default
+    /// Text files; .gz, .zst and .bz2 files are decompressed; `-` or no file means standard input
     #[arg(value_name = "FILE", default_value = "-", hide_default_value = true)]
     pub files: Vec<PathBuf>,
-    /// A key, as `FIELD[.BYTE][bnr][,FIELD[.BYTE][bnr]]`: 2,2 is the second field; may be repeated
+    /// Sort by this key, given as `FIELD[.BYTE][bnr][,FIELD[.BYTE][bnr]]`; 2,2 is the second field; may be repeated
     #[arg(short, long = "key", value_name = "KEYDEF")]
     pub keys: Vec<KeySpec>,
-    /// The byte between fields, instead of blanks
+    /// The byte that separates fields, instead of blanks
     #[arg(short = 't', long = "field-separator", value_name = "SEP", allow_hyphen_values = true, value_parser = separator())]
     pub separators: Vec<u8>,
     /// Order keys as numbers
@@ -35,10 +35,10 @@ pub struct Reading {
     /// The first line of each file is a header, and not data
     #[arg(long)]
     pub header: bool,
-    /// The field that has the value, for pack and for --reducer sum
+    /// The number of the field that holds the value, for pack and for --reducer sum
     #[arg(long, value_name = "FIELD", alias = "value-field")]
     pub value: Option<NonZeroUsize>,
-    /// Equal keys always keep their order.
+    /// Accepted and ignored, since equal keys always keep their order
     #[arg(short, long, hide = true)]
     pub stable: bool,
 }
@@ -51,13 +51,13 @@ pub struct Work {
     /// Keep only the first line of each key
     #[arg(short, long, conflicts_with = "reducer")]
     pub unique: bool,
-    /// Write each key once, with the number of its lines or the sum of their --value
+    /// Write each key once, with the number of its lines (count) or the total of their --value field (sum)
     #[arg(long)]
     pub reducer: Option<Reducer>,
     /// Pass the sorted lines through this command; there is no shell, so a pipeline needs "sh -c '...'"
     #[arg(long, value_name = "COMMAND", conflicts_with = "reducer")]
     pub pipe: Option<String>,
-    /// Replace this file at the end, instead of writing to stdout; it may be an input
+    /// Write to this file instead of stdout; it is replaced only at the end, so it may be an input
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
 }
@@ -128,7 +128,7 @@ pub fn buffer_size(text: &str) -> Result<u64, String> {
 /// If `flag` is one of GNU sort's that we do not have, says so.
 pub fn unsupported_flag(flag: &str) -> Option<String> {
     const FLAGS: [(&str, &str, &str); 21] = [
-        ("-b", "--ignore-leading-blanks", "; a key can have it, as in -k2b,2"),
+        ("-b", "--ignore-leading-blanks", "; put b on a key instead, as in -k2b,2"),
         ("-c", "--check", "; `ringmerge merge FILE > /dev/null` checks the order"),
         ("-C", "--check", ""),
         ("-d", "--dictionary-order", ""),

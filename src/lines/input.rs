@@ -20,7 +20,7 @@ const COMPRESSED_BUFFER_BYTES: usize = 32 << 10;
 /// Our LZ4 codec has Hadoop's framing, not that of the `lz4` tool.
 const OTHER_SUFFIXES: [&str; 6] = [".xz", ".lz4", ".zip", ".7z", ".br", ".lzo"];
 
-pub(super) struct Input {
+pub(super) struct InputFile {
     /// `None` is standard input.
     path: Option<PathBuf>,
     pub name: String,
@@ -49,7 +49,7 @@ pub(super) struct Opening {
     pub has_ample_memory: bool,
 }
 
-impl Input {
+impl InputFile {
     /// Standard input counts only the first time that it is named.
     pub fn all(paths: &[PathBuf]) -> Result<Vec<Arc<Self>>> {
         let mut has_stdin = false;
@@ -82,7 +82,7 @@ impl Input {
             && matches!(input.codec, Codec::Gzip | Codec::Zstd | Codec::Bzip2)
         {
             anyhow::bail!(
-                "{name} has no bytes, which no {} file does; it has been cut short",
+                "{name} is empty, so it is not a valid {} file; it has been cut short",
                 input.codec
             );
         }
@@ -171,7 +171,7 @@ impl Input {
 pub(super) fn explain(error: io::Error) -> anyhow::Error {
     match error.downcast() {
         Ok(FormatError::Corrupt { codec, reason }) => {
-            anyhow!("it is damaged, or no {codec} file ({reason})")
+            anyhow!("it is damaged, or not a {codec} file ({reason})")
         }
         Ok(FormatError::Truncated(codec)) => {
             anyhow!("its {codec} data ends early, so it has been cut short")
@@ -201,7 +201,7 @@ pub(super) fn codec_of(path: &Path) -> Result<Codec> {
 
 /// An input's bytes as they are stored.
 struct Stored {
-    input: Arc<Input>,
+    input: Arc<InputFile>,
     file: Option<File>,
     offset: u64,
     keeps_open: bool,

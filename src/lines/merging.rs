@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result};
 use futures_lite::io::AssertAsync;
 use futures_lite::{AsyncRead, Stream};
 
-use super::encoder::Encoder;
+use super::encoder::LineEncoder;
 use super::reader::{BadLine, Lines, Readers};
 use super::stash::Stash;
 use crate::format::{ifile, quote};
@@ -32,7 +32,7 @@ const STREAM_BYTES: u64 = 1 << 30;
 pub(super) fn source(
     map: u32,
     lines: Lines,
-    encoder: Encoder,
+    encoder: LineEncoder,
     order: Order,
     readers: &Readers,
 ) -> Result<Source> {
@@ -57,7 +57,7 @@ pub(super) fn source(
 
 struct Run {
     lines: Lines,
-    encoder: Encoder,
+    encoder: LineEncoder,
     batch: Batch,
     sent_bytes: usize,
     has_ended: bool,
@@ -113,7 +113,7 @@ impl Batch {
 #[cold]
 fn unsorted(line: &[u8]) -> anyhow::Error {
     let problem = format!(
-        "{} belongs before the line above it; sort the file by the same keys first (GNU sort needs LC_ALL=C; without -t, a reducer's keys have `b`)",
+        "{} belongs before the line above it; sort the file by the same keys first (with GNU sort, set LC_ALL=C; for --reducer without -t, also add `b` to each key)",
         quote(line)
     );
     BadLine(format!("the file is not sorted: {problem}")).into()

@@ -27,5 +27,5 @@ mod stripes;
 
 pub use flags::{Reading, Work, buffer_size, unsupported_flag};
 pub use pack::pack;
-pub use plan::{Plan, Verb};
+pub use plan::{SortPlan, Verb};
 pub use run::run_plan;

@@ -10,8 +10,8 @@ use anyhow::Result;
 use super::encoder::{Form, Value};
 use super::flags::Reading;
 use super::packing::{Packing, unpack};
-use super::plan::{Plan, Verb};
-use super::run::Run;
+use super::plan::{SortPlan, Verb};
+use super::run::LinesRun;
 use crate::format::{Codec, Writable};
 use crate::job::NewJob;
 use crate::job::digest::Totals;
@@ -28,8 +28,12 @@ pub fn pack(
     interrupt: &Interrupt,
 ) -> Result<Totals> {
     let (packing, keys) = Packing::new(reading, partitions)?;
-    let plan =
-        Plan::plain(Verb::Sort, reading, Form { keys, value: Value::Packed(packing) }, resources)?;
+    let plan = SortPlan::plain(
+        Verb::Sort,
+        reading,
+        Form { keys, value: Value::Packed(packing) },
+        resources,
+    )?;
     if plan.reads_terminal() {
         return Err(usage!("name the files to pack, or pipe lines in"));
     }
@@ -39,7 +43,7 @@ pub fn pack(
     if !plan.form.keys.is_whole_line() {
         job.set_order(&plan.form.keys);
     }
-    let (run, mut totals) = (Run::new(&plan, &node, observer, interrupt), Totals::default());
+    let (run, mut totals) = (LinesRun::new(&plan, &node, observer, interrupt), Totals::default());
     run.watched(|| {
         let groups = run.read(|_| Ok(()))?;
         job.write_map(0, groups, |record| {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::encoder::{Encoder, Form, Value};
+use super::encoder::{Form, LineEncoder, Value};
 use super::flags::{Reading, Reducer, Work};
-use super::input::{Input, Opening, codec_of};
+use super::input::{InputFile, Opening, codec_of};
 use super::reader::{Dialect, Readers};
 use super::stash::Stash;
 use crate::format::line_keys::KeySpec;
@@ -33,9 +33,9 @@ pub enum Verb {
     Merge,
 }
 
-pub struct Plan {
+pub struct SortPlan {
     pub(super) verb: Verb,
-    pub(super) inputs: Vec<Arc<Input>>,
+    pub(super) inputs: Vec<Arc<InputFile>>,
     pub(super) form: Arc<Form>,
     pub(super) dialect: Dialect,
     pub(super) has_header: bool,
@@ -48,7 +48,7 @@ pub struct Plan {
     pub(super) resources: Resources,
 }
 
-impl Plan {
+impl SortPlan {
     pub fn new(verb: Verb, work: &Work, resources: Resources) -> Result<Self> {
         let Work { reading, reducer, .. } = work;
         if reading.value.is_some() && *reducer != Some(Reducer::Sum) {
@@ -88,7 +88,7 @@ impl Plan {
         let terminator = if reading.zero_terminated { 0 } else { b'\n' };
         Ok(Self {
             verb,
-            inputs: Input::all(&reading.files)?,
+            inputs: InputFile::all(&reading.files)?,
             dialect: Dialect { terminator, is_lenient: !matches!(form.value, Value::Line) },
             form: Arc::new(form),
             has_header: reading.header,
@@ -188,10 +188,10 @@ impl Plan {
         })
     }
 
-    pub(super) fn encoder(&self, node: &Node) -> Encoder {
+    pub(super) fn encoder(&self, node: &Node) -> LineEncoder {
         let dir = node.snapshot().settings.scratch_dirs.into_iter().next();
-        let stash = Stash::new(self.stash_bytes(), dir, self.resources.scratch_limit);
-        Encoder::new(Arc::clone(&self.form), Arc::new(stash))
+        let stash = Stash::new(self.stash_bytes(), dir, node.scratch());
+        LineEncoder::new(Arc::clone(&self.form), Arc::new(stash))
     }
 
     /// The reducer that adds up each key's values, and the type of those values.
@@ -226,7 +226,7 @@ fn sum_form(reading: &Reading) -> Result<Form> {
     if let Some(key) = keys.keys.iter().find(has_value) {
         let field = key.start.field;
         return Err(usage!(
-            "-k{field} runs to the end of the line, so it has the value in it; for one field, write -k{field},{field}"
+            "-k{field} runs to the end of the line, so the key would include the field to sum; for one field, write -k{field},{field}"
         ));
     }
     let last_field =

@@ -11,7 +11,7 @@ use anyhow::{Context as _, Error, Result, anyhow};
 use encoding_rs::{Encoding, UTF_8};
 use parking_lot::Mutex;
 
-use super::input::{Input, Opening, explain};
+use super::input::{InputFile, Opening, explain};
 use crate::job::runner::Observer;
 use crate::job::units::show_bytes;
 use crate::memory::release;
@@ -40,7 +40,7 @@ pub(super) struct Readers {
 }
 
 pub(super) struct Lines {
-    pub input: Arc<Input>,
+    pub input: Arc<InputFile>,
     readers: Arc<Readers>,
     start: u64,
     /// `None` before the first read, and after the last.
@@ -101,7 +101,7 @@ fn fingerprint(header: &[u8]) -> u32 {
 
 impl Lines {
     /// The lines of `input` that start in `range`. Nothing is opened yet.
-    pub fn new(input: &Arc<Input>, range: Range<u64>, readers: &Arc<Readers>) -> Self {
+    pub fn new(input: &Arc<InputFile>, range: Range<u64>, readers: &Arc<Readers>) -> Self {
         let place = Place {
             // The byte before tells whether a line starts here.
             offset: range.start.saturating_sub(1),

@@ -1,4 +1,4 @@
-//! Runs a [`Plan`] on a node and gives its [`Report`].
+//! Runs a [`SortPlan`] on a node and gives its [`Report`].
 //!
 //! Invariant: a file is replaced only after every line has been read, checked and written.
 
@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
-use super::encoder::Encoder;
+use super::encoder::LineEncoder;
 use super::fields::FieldCheck;
 use super::output::Output;
-use super::plan::{Plan, Verb};
+use super::plan::{SortPlan, Verb};
 use super::print::{LinePrint, TotalPrint};
 use super::reader::Lines;
 use super::{merging, sorting};
@@ -30,7 +30,7 @@ const REDRAW: Duration = Duration::from_millis(100);
 
 /// Without an output file, lines go to `stdout`.
 pub fn run_plan(
-    plan: &Plan,
+    plan: &SortPlan,
     node: &Node,
     stdout: Box<dyn Write + Send>,
     observer: Arc<dyn Observer>,
@@ -42,7 +42,7 @@ pub fn run_plan(
             .map_err(|error| usage!("-o {}: {error}", path.display()))?,
         None => Output::Stream(stdout),
     };
-    let run = Run::new(plan, node, observer, interrupt);
+    let run = LinesRun::new(plan, node, observer, interrupt);
     let mut report = PartitionReport::default();
     let write = || -> Result<_> {
         let options =
@@ -69,19 +69,19 @@ pub fn run_plan(
     Ok(stopwatch.report("", plan.inputs.len(), node.snapshot(), log))
 }
 
-pub(super) struct Run<'a> {
-    plan: &'a Plan,
+pub(super) struct LinesRun<'a> {
+    plan: &'a SortPlan,
     node: &'a Node,
     observer: Arc<dyn Observer>,
     interrupt: &'a Interrupt,
-    encoder: Encoder,
+    encoder: LineEncoder,
     /// Set once the engine has started. The hook cancels the engine on a signal.
     control: std::sync::OnceLock<(Control, Hook)>,
 }
 
-impl<'a> Run<'a> {
+impl<'a> LinesRun<'a> {
     pub fn new(
-        plan: &'a Plan,
+        plan: &'a SortPlan,
         node: &'a Node,
         observer: Arc<dyn Observer>,
         interrupt: &'a Interrupt,
@@ -165,7 +165,7 @@ impl<'a> Run<'a> {
     }
 
     fn write(&self, groups: Groups, sink: &mut Sink<Output>) -> Result<(), ReducerError> {
-        let Plan { form, dialect, is_unique, pipe, .. } = self.plan;
+        let SortPlan { form, dialect, is_unique, pipe, .. } = self.plan;
         if let Some(((sum, _), print)) = self.plan.sum().zip(self.total_print()) {
             return builtin::sum_with(groups, sum, print, sink, None);
         }

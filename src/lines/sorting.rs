@@ -5,8 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use parking_lot::Mutex;
 
-use super::encoder::Encoder;
-use super::plan::Plan;
+use super::encoder::LineEncoder;
+use super::plan::SortPlan;
 use super::reader::{Lines, Readers};
 use super::stripes::{Part, stripes};
 use crate::job::parallel;
@@ -16,7 +16,7 @@ use crate::{Error, SortWriter, Sorter};
 const STREAM_BYTES: u64 = 64 << 20;
 
 /// The lines of each reading thread.
-pub(super) fn deal(plan: &Plan, readers: &Arc<Readers>) -> Vec<Vec<Lines>> {
+pub(super) fn deal(plan: &SortPlan, readers: &Arc<Readers>) -> Vec<Vec<Lines>> {
     let sizes = plan
         .inputs
         .iter()
@@ -27,7 +27,11 @@ pub(super) fn deal(plan: &Plan, readers: &Arc<Readers>) -> Vec<Vec<Lines>> {
 }
 
 /// Pushes every line into `sorter`, with one thread for each stripe.
-pub(super) fn push_all(stripes: Vec<Vec<Lines>>, encoder: &Encoder, sorter: &Sorter) -> Result<()> {
+pub(super) fn push_all(
+    stripes: Vec<Vec<Lines>>,
+    encoder: &LineEncoder,
+    sorter: &Sorter,
+) -> Result<()> {
     let with_writer = |stripe| Ok((stripe, sorter.writer()?.with_room_for_keys()));
     let waiting = Mutex::new(stripes.into_iter().map(with_writer).collect::<Result<Vec<_>>>()?);
     let threads = waiting.lock().len();
@@ -44,7 +48,7 @@ pub(super) fn push_all(stripes: Vec<Vec<Lines>>, encoder: &Encoder, sorter: &Sor
     others.into_iter().chain(echoes).collect()
 }
 
-fn push(stripe: Vec<Lines>, mut encoder: Encoder, mut writer: SortWriter) -> Result<()> {
+fn push(stripe: Vec<Lines>, mut encoder: LineEncoder, mut writer: SortWriter) -> Result<()> {
     for mut lines in stripe {
         let mut each = |line: &[u8]| {
             encoder.encode(line, |key, value| Ok(writer.push(key, value).map(|()| true)?))

@@ -9,10 +9,12 @@ use std::io::{self, BufWriter, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
 use parking_lot::{RwLock, RwLockWriteGuard};
+
+use crate::io::Scratch;
 
 const PIECE_BYTES: usize = 16 << 10;
 
@@ -28,8 +30,9 @@ struct Log {
     file: Option<BufWriter<File>>,
     /// `None` if there is no scratch space.
     dir: Option<PathBuf>,
+    /// The file counts against this scratch space's limit.
+    scratch: Arc<Scratch>,
     len: u64,
-    len_max: u64,
 }
 
 /// Appends one key tail or value to a stash, and holds its write lock meanwhile.
@@ -40,16 +43,14 @@ pub(super) struct Entry<'a> {
 }
 
 impl Stash {
-    pub fn new(memory_bytes: u64, dir: Option<PathBuf>, scratch_limit_bytes: Option<u64>) -> Self {
-        let len_max =
-            scratch_limit_bytes.map_or(u64::MAX, |bytes| bytes.saturating_add(memory_bytes));
+    pub fn new(memory_bytes: u64, dir: Option<PathBuf>, scratch: Arc<Scratch>) -> Self {
         let log = Log {
             memory: Vec::new(),
             memory_bytes_max: memory_bytes as usize,
             file: None,
             dir,
+            scratch,
             len: 0,
-            len_max,
         };
         Self { log: log.into(), failure: OnceLock::new() }
     }
@@ -154,7 +155,7 @@ impl Log {
         if rest.is_empty() {
             return Ok(());
         }
-        let dir = self.dir.as_ref().filter(|_| self.len <= self.len_max);
+        let dir = self.dir.as_ref().filter(|_| self.scratch.count_outside(rest.len() as u64));
         let dir = dir.ok_or_else(|| io::Error::other("no scratch space is left"))?;
         let file = match &mut self.file {
             Some(file) => file,

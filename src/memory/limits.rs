@@ -168,8 +168,8 @@ impl Limits {
         let least_bytes = self.least_memory_bytes();
         (least_bytes..=Self::MEMORY_BYTES_MAX).contains(&memory_bytes).then_some(()).ok_or_else(|| {
             Error::Invalid(format!(
-                "this node's memory can be from {least_bytes} bytes to 64 TiB, and not {memory_bytes}; \
-                 one that starts with less memory has smaller pages, and can go lower"
+                "cannot set this node's memory to {memory_bytes} bytes: it must be from {least_bytes} \
+                 bytes to 64 TiB; for a lower minimum, start the node with less memory"
             ))
         })
     }

@@ -16,7 +16,7 @@ use crate::kernel::{
 };
 
 /// The records of one input that are in a slab: some of the slab's blocks, and positions in them.
-pub(super) struct Extent {
+pub(super) struct SlabRange {
     pub blocks: Range<usize>,
     pub positions: Range<u64>,
 }
@@ -44,7 +44,7 @@ impl<'a> SlabMerge<'a> {
     /// No extent may be empty.
     pub fn new(
         blocks: &'a [Arc<Block>],
-        extents: &[Extent],
+        extents: &[SlabRange],
         scanner: Scanner,
         order: &'a Order,
     ) -> Result<Self> {
@@ -58,7 +58,7 @@ impl<'a> SlabMerge<'a> {
             order,
         };
         // Each scan prefetches for the next scan. This prefetches for the first.
-        for Extent { blocks: own, positions } in extents {
+        for SlabRange { blocks: own, positions } in extents {
             let block = &blocks[own.start + index_of(&blocks[own.clone()], positions.start)];
             let offsets = positions.start - block.start..positions.end - block.start;
             offsets
@@ -67,7 +67,7 @@ impl<'a> SlabMerge<'a> {
                 .for_each(|offset| prefetch(&block.bytes, offset as usize));
         }
         let (tree, winner) = with_coder!(order, |coder| {
-            let open = |(cursor, Extent { blocks: own, positions }): (usize, &Extent)| {
+            let open = |(cursor, SlabRange { blocks: own, positions }): (usize, &SlabRange)| {
                 let block = own.start + index_of(&blocks[own.clone()], positions.start);
                 cursors.enter(cursor, block, positions.start, None, coder)
             };

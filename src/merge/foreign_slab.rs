@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::block::{Block, Found, index_of};
-use super::cursors::Extent;
+use super::cursors::SlabRange;
 use super::foreign::{ForeignOrder, Tournament};
 use super::horizon::unsorted;
 use super::record::Entry;
@@ -20,7 +20,7 @@ const KEYS_BYTES: usize = 256 << 10;
 const KEY_HEAD_BYTES: usize = 8;
 
 pub(super) struct ForeignMerge<'a> {
-    cursors: Vec<Cursor<'a>>,
+    cursors: Vec<ForeignCursor<'a>>,
     tournament: Box<dyn Tournament>,
     /// The buffer for one input's next keys, and the size at which it counts as full.
     keys: Vec<u8>,
@@ -34,14 +34,14 @@ pub(super) struct ForeignMerge<'a> {
 
 /// The records that one input has left in the slab.
 #[derive(Clone, Copy)]
-struct Cursor<'a> {
+struct ForeignCursor<'a> {
     blocks: &'a [Arc<Block>],
     block: usize,
     position: u64,
     end: u64,
 }
 
-impl<'a> Cursor<'a> {
+impl<'a> ForeignCursor<'a> {
     #[inline(always)]
     fn peek(&self) -> Option<Found<'a>> {
         (self.position < self.end).then(|| {
@@ -62,13 +62,13 @@ impl<'a> ForeignMerge<'a> {
     /// No extent may be empty. `order` is used only to quote keys in errors.
     pub fn new(
         blocks: &'a [Arc<Block>],
-        extents: &[Extent],
+        extents: &[SlabRange],
         foreign: &dyn ForeignOrder,
         order: &'a Order,
     ) -> Self {
-        let cursor = |Extent { blocks: own, positions }: &Extent| {
+        let cursor = |SlabRange { blocks: own, positions }: &SlabRange| {
             let block = own.start + index_of(&blocks[own.clone()], positions.start);
-            Cursor { blocks, block, position: positions.start, end: positions.end }
+            ForeignCursor { blocks, block, position: positions.start, end: positions.end }
         };
         let keys_bytes = (KEYS_BYTES / extents.len().max(1)).clamp(512, 16 << 10);
         let mut merge = Self {

@@ -15,8 +15,8 @@ use tracing::{Instrument, Span};
 
 use super::cut::Frontier;
 use super::record::Entry;
-use super::slab::{self, Message, Shared};
-use super::worker::{Chunks, Collect, LongRecord, Part, Piece, Worker};
+use super::slab::{self, MergeContext, Message};
+use super::worker::{Chunks, Collect, LongRecord, Part, ValuePiece, Worker};
 use crate::error::Result;
 use crate::plan::Width;
 use crate::task::queue::{self, Receiver};
@@ -56,7 +56,7 @@ impl Executor {
 pub(crate) struct Opened {
     pub(super) frontier: Frontier,
     pub(super) executor: Executor,
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<MergeContext>,
     pub(super) width: Width,
     pub(super) raw_bytes: u64,
     /// Whether any input is a supply.
@@ -140,7 +140,7 @@ impl<W: Worker> Pipeline<W> {
         &mut self,
         record: &mut LongRecord,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Piece>> {
+    ) -> Poll<Option<ValuePiece>> {
         self.merge.executor.poll_inline(cx);
         record.poll_piece(cx)
     }

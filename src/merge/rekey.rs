@@ -19,7 +19,7 @@ use bytes::{Buf, Bytes};
 use super::Rules;
 use super::block::{Block, Found};
 use super::record::{HEADER_BYTES_MAX, OWN_KEY_HEADER_BYTES, append_rekeyed_head};
-use super::rules::Reading;
+use super::rules::ReadMode;
 use super::split::{Load, Splitter};
 use crate::error::{Error, Result};
 use crate::format::{KeyFields, SortKeys, Writable, ifile, quote};
@@ -68,7 +68,7 @@ impl Rekeyer {
     pub fn new(
         map: u32,
         fields: Arc<KeyFields>,
-        reading: Reading,
+        reading: ReadMode,
         raw_bytes: u64,
         rules: Arc<Rules>,
     ) -> Self {

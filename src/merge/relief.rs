@@ -21,7 +21,7 @@ pub(super) const STEP_PAGES: u64 = 64;
 pub(super) const STEP_PAGES_MIN: u64 = 2 * CURSOR_PAGES;
 
 /// Asks an input to spill its last resident pages.
-pub(super) struct Request {
+pub(super) struct SpillRequest {
     pub spool: Spool,
     pub cursor: Charge,
     /// Signalled if the input has spilled, in which case it will be asked again.
@@ -30,10 +30,10 @@ pub(super) struct Request {
 
 /// The inputs that may still have pages to spill.
 #[derive(Default)]
-pub(crate) struct Relief(VecDeque<Sender<Request>>);
+pub(crate) struct Relief(VecDeque<Sender<SpillRequest>>);
 
 impl Relief {
-    pub(super) fn add_input(&mut self) -> Receiver<Request> {
+    pub(super) fn add_input(&mut self) -> Receiver<SpillRequest> {
         let (sender, requests) = queue::bounded(1);
         self.0.push_back(sender);
         requests
@@ -55,7 +55,7 @@ impl Relief {
             let bytes = STEP_PAGES * account.limits().page_bytes;
             let spool = Spool::new(pool, Arc::clone(&scratch), meter.clone(), Keep::Nothing, bytes);
             let (spilled, outcome) = oneshot::channel();
-            input.send(Request { spool, cursor, spilled }).await;
+            input.send(SpillRequest { spool, cursor, spilled }).await;
             self.0.extend(outcome.await.ok().map(|()| input));
         }
         account.settle();

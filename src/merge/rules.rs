@@ -9,7 +9,7 @@ use super::scan::Scanned;
 use crate::format::{CipherKey, Codec, KeyFields};
 use crate::kernel::Order;
 use crate::memory::Limits;
-use crate::plan::{Kind, Policy, Shape, Weight};
+use crate::plan::{MergeKind, Policy, Shape, Weight};
 
 /// The memory for an input's task and queue, and for the bookkeeping of two blocks.
 const INPUT_BYTES: u64 = 2048;
@@ -46,14 +46,14 @@ pub(crate) struct Rules {
 
 /// How an input's bytes become blocks.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Reading {
+pub(crate) struct ReadMode {
     pub on_disk: bool,
     /// The size of a decoder's output or of a supply's buffer, or zero.
     pub decoded_bytes: u64,
     pub is_rekeyed: bool,
 }
 
-impl Reading {
+impl ReadMode {
     /// An upper bound on an input's length. The `raw_bytes` of a compressed input is only its
     /// sender's claim, and that of a supply is a guess.
     fn bound(self, raw_bytes: u64) -> u64 {
@@ -88,13 +88,13 @@ impl Rules {
     }
 
     /// As in Hadoop, the foreign combiner runs only in merges from memory to disk.
-    pub(super) fn foreign_combiner_of(&self, kind: Kind) -> Option<&SharedCombiner> {
-        self.foreign_combiner.as_ref().filter(|_| kind == Kind::MemoryToDisk)
+    pub(super) fn foreign_combiner_of(&self, kind: MergeKind) -> Option<&SharedCombiner> {
+        self.foreign_combiner.as_ref().filter(|_| kind == MergeKind::MemoryToDisk)
     }
 
     /// Whether a plan of this kind calls foreign code, and so must run inside the reader's calls.
-    pub fn runs_on_reader(&self, kind: Kind) -> bool {
-        let compares = !matches!(kind, Kind::Evict | Kind::Stage);
+    pub fn runs_on_reader(&self, kind: MergeKind) -> bool {
+        let compares = !matches!(kind, MergeKind::Evict | MergeKind::Stage);
         compares && self.foreign_order.is_some() || self.foreign_combiner_of(kind).is_some()
     }
 
@@ -146,18 +146,18 @@ impl Rules {
     }
 
     /// The most bytes of records in a block that is not one long record.
-    pub(super) fn block_bytes(&self, reading: Reading, raw_bytes: u64) -> u64 {
+    pub(super) fn block_bytes(&self, reading: ReadMode, raw_bytes: u64) -> u64 {
         match reading {
-            Reading { is_rekeyed: true, .. } => (self.limits.page_bytes)
+            ReadMode { is_rekeyed: true, .. } => (self.limits.page_bytes)
                 .max(self.stitch_bytes() as u64)
                 .min(self.rekeyed_record_bytes(reading.bound(raw_bytes))),
-            Reading { decoded_bytes: 0, .. } => self.limits.page_bytes,
-            Reading { decoded_bytes, .. } => decoded_bytes,
+            ReadMode { decoded_bytes: 0, .. } => self.limits.page_bytes,
+            ReadMode { decoded_bytes, .. } => decoded_bytes,
         }
     }
 
     /// The memory that a block keeps allocated, apart from a large stitched record.
-    pub(super) fn block_weight(&self, reading: Reading, raw_bytes: u64) -> Weight {
+    pub(super) fn block_weight(&self, reading: ReadMode, raw_bytes: u64) -> Weight {
         let (block_bytes, raw_bytes) =
             (self.block_bytes(reading, raw_bytes), reading.bound(raw_bytes));
         let marked_bytes =
@@ -173,14 +173,14 @@ impl Rules {
     }
 
     /// The shape of a segment of many pages, none of them resident, apart from a codec's state.
-    pub fn shape(&self, reading: Reading, raw_bytes: u64) -> Shape {
+    pub fn shape(&self, reading: ReadMode, raw_bytes: u64) -> Shape {
         let block = self.block_weight(reading, raw_bytes);
         let stitch_bytes = reading.bound(raw_bytes).min(self.stitch_bytes() as u64);
         // Rekeying holds the block that it reads, a key and two sort keys.
         let rekeying_bytes = u64::from(reading.is_rekeyed) * {
             let keys_bytes =
                 self.rekeyed_record_bytes(reading.bound(raw_bytes)).min(self.stitch_bytes() as u64);
-            self.block_weight(Reading { is_rekeyed: false, ..reading }, raw_bytes).heap_bytes
+            self.block_weight(ReadMode { is_rekeyed: false, ..reading }, raw_bytes).heap_bytes
                 + 2 * keys_bytes
         };
         Shape {
@@ -197,19 +197,19 @@ impl Rules {
     }
 
     /// How this job's map outputs are read.
-    pub fn map_reading(&self, on_disk: bool, is_compressed: bool) -> Reading {
+    pub fn map_reading(&self, on_disk: bool, is_compressed: bool) -> ReadMode {
         let decoded_bytes = self.codec.output_bytes(self.codec_buffer_bytes) as u64;
         let is_rekeyed = self.key_fields.is_some();
-        Reading { on_disk, decoded_bytes: u64::from(is_compressed) * decoded_bytes, is_rekeyed }
+        ReadMode { on_disk, decoded_bytes: u64::from(is_compressed) * decoded_bytes, is_rekeyed }
     }
 
-    pub fn supply_reading(&self) -> Reading {
-        Reading { decoded_bytes: self.supply_bytes(), ..self.map_reading(false, false) }
+    pub fn supply_reading(&self) -> ReadMode {
+        ReadMode { decoded_bytes: self.supply_bytes(), ..self.map_reading(false, false) }
     }
 
-    pub(super) fn run_reading(&self, on_disk: bool, is_compressed: bool) -> Reading {
+    pub(super) fn run_reading(&self, on_disk: bool, is_compressed: bool) -> ReadMode {
         let decoded_bytes = u64::from(is_compressed) * self.limits.page_bytes;
-        Reading { on_disk, decoded_bytes, is_rekeyed: false }
+        ReadMode { on_disk, decoded_bytes, is_rekeyed: false }
     }
 
     pub fn policy(&self, maps: u32, merge_factor: usize) -> Policy {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::rules::{Reading, Rules};
+use super::rules::{ReadMode, Rules};
 use crate::io::Piece;
 use crate::plan::Shape;
 use crate::supply::Supply;
@@ -52,10 +52,10 @@ impl Segment {
         Self { supply: Some(supply.into()), ..Self::new(Layout::Plain { map }, head, SUPPLY_BYTES) }
     }
 
-    pub(super) fn reading(&self, rules: &Rules) -> Reading {
+    pub(super) fn reading(&self, rules: &Rules) -> ReadMode {
         let on_disk = !self.pieces.iter().all(Piece::is_in_memory);
         match self.layout {
-            _ if self.supply.is_some() => Reading { on_disk, ..rules.supply_reading() },
+            _ if self.supply.is_some() => ReadMode { on_disk, ..rules.supply_reading() },
             Layout::Plain { .. } => rules.map_reading(on_disk, false),
             Layout::Compressed { .. } => rules.map_reading(on_disk, true),
             Layout::Run { is_compressed } => rules.run_reading(on_disk, is_compressed),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Rules;
-use super::cursors::{Extent, SlabMerge};
+use super::cursors::{SlabMerge, SlabRange};
 use super::cut::{Slab, Slice};
 use super::foreign_slab::ForeignMerge;
 use super::horizon::{Boundary, Horizon, Search, find_disorder};
@@ -18,7 +18,7 @@ use crate::task::Signal;
 use crate::task::queue::Sender;
 
 /// What the slabs of one merge share.
-pub(super) struct Shared {
+pub(super) struct MergeContext {
     pub rules: Arc<Rules>,
     pub signal: Arc<Signal>,
     pub meter: Meter,
@@ -33,7 +33,7 @@ pub(super) type Message<W> = Result<Option<Part<<W as Worker>::Chunk>>, <W as Wo
 pub(super) async fn run<W: Worker>(
     slab: Slab,
     mut worker: W,
-    shared: &Shared,
+    shared: &MergeContext,
     out: Sender<Message<W>>,
 ) {
     let end = merge(&slab, &mut worker, shared, &out).await;
@@ -51,12 +51,12 @@ pub(super) async fn run<W: Worker>(
     }
 }
 
-enum Merge<'a> {
+enum AnyMerge<'a> {
     Native(SlabMerge<'a>),
     Foreign(ForeignMerge<'a>),
 }
 
-impl Merge<'_> {
+impl AnyMerge<'_> {
     fn fill(&mut self, batch: &mut [Entry]) -> Result<usize> {
         match self {
             Self::Native(merge) => merge.fill(batch),
@@ -69,7 +69,7 @@ impl Merge<'_> {
 async fn merge<W: Worker>(
     slab: &Slab,
     worker: &mut W,
-    shared: &Shared,
+    shared: &MergeContext,
     out: &Sender<Message<W>>,
 ) -> Result<Option<LongRecord>, W::Error> {
     let (rules, blocks) = (&*shared.rules, &slab.blocks);
@@ -86,8 +86,10 @@ async fn merge<W: Worker>(
     let scanner = Scanner { repeats_max, is_rekeyed: keying.is_rekeyed() };
     let extents = extents(slab, rules)?;
     let mut merge = match &rules.foreign_order {
-        None => Merge::Native(SlabMerge::new(blocks, &extents, scanner, &rules.order)?),
-        Some(order) => Merge::Foreign(ForeignMerge::new(blocks, &extents, &**order, &rules.order)),
+        None => AnyMerge::Native(SlabMerge::new(blocks, &extents, scanner, &rules.order)?),
+        Some(order) => {
+            AnyMerge::Foreign(ForeignMerge::new(blocks, &extents, &**order, &rules.order))
+        }
     };
     let send = |part| shared.meter.wait(Wait::Output, out.send(Ok(Some(part))));
 
@@ -148,7 +150,7 @@ async fn merge<W: Worker>(
 }
 
 /// Searches each slice for its two ends, and leaves out those that are empty.
-fn extents(slab: &Slab, rules: &Rules) -> Result<Vec<Extent>> {
+fn extents(slab: &Slab, rules: &Rules) -> Result<Vec<SlabRange>> {
     let locate = |horizon: &Horizon, boundary: fn(&Slice) -> &Boundary| {
         let search = |slice: &Slice| Search {
             input: slice.input,
@@ -174,7 +176,7 @@ fn extents(slab: &Slab, rules: &Rules) -> Result<Vec<Extent>> {
             return Err(find_disorder(own, from.start, &after.key, &rules.order));
         }
         if !positions.is_empty() {
-            extents.push(Extent { blocks: blocks.clone(), positions });
+            extents.push(SlabRange { blocks: blocks.clone(), positions });
         }
     }
     Ok(extents)
@@ -197,7 +199,7 @@ fn follow(horizon: &Horizon, first: &mut Entry, slab: &Slab, rules: &Rules) -> R
 
 /// Sets where groups start, overriding the tree's codes. As in Hadoop's new API, each key is
 /// compared with the previous key. For the first of `entries`, that is `last` or the horizon.
-fn mark_groups(entries: &mut [Entry], last: Option<Entry>, slab: &Slab, shared: &Shared) {
+fn mark_groups(entries: &mut [Entry], last: Option<Entry>, slab: &Slab, shared: &MergeContext) {
     let Rules { grouping, key_fields, keying, .. } = &*shared.rules;
     let partition_bytes = if *keying == Keying::Partitioned { PARTITION_BYTES } else { 0 };
     // A record's partition, its own key, and whether that is irregular.

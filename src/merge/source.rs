@@ -9,30 +9,30 @@ use futures_lite::FutureExt;
 use super::block::Block;
 use super::inlet::{Inlet, Status};
 use super::rekey::Rekeyer;
-use super::relief::Request;
+use super::relief::SpillRequest;
 use super::split::Splitter;
-use super::window::Claim;
+use super::window::InputClaim;
 use crate::error::Result;
 use crate::plan::Weight;
 use crate::report::Tally;
 use crate::task::queue::Receiver;
 
-pub(super) struct Source {
+pub(super) struct InputTask {
     pub splitter: Splitter,
     pub rekeyer: Option<Box<Rekeyer>>,
-    pub claim: Arc<Claim>,
+    pub claim: Arc<InputClaim>,
     pub inlet: Arc<Inlet>,
     /// Whether the input's records count as spilled.
     pub is_spilled: bool,
     pub tally: Arc<Tally>,
     /// Requests to spill, if the input has enough resident pages to be asked.
-    pub relief: Option<Receiver<Request>>,
+    pub relief: Option<Receiver<SpillRequest>>,
 }
 
 /// Serves requests to spill while the source waits for the merge, which a slow reader can make
 /// long.
 struct Spiller {
-    requests: Option<Receiver<Request>>,
+    requests: Option<Receiver<SpillRequest>>,
     is_spilled: bool,
 }
 
@@ -48,7 +48,9 @@ impl Spiller {
                 wait.as_mut().await;
                 None
             };
-            let Some(Request { spool, cursor, spilled }) = request.or(waited).await else { return };
+            let Some(SpillRequest { spool, cursor, spilled }) = request.or(waited).await else {
+                return;
+            };
             if Box::pin(splitter.spill(spool, cursor)).await {
                 tracing::trace!(reason = "a final merge spills");
                 self.is_spilled = true;
@@ -59,7 +61,7 @@ impl Spiller {
     }
 }
 
-impl Source {
+impl InputTask {
     pub async fn run(self) -> Result<()> {
         let Self { mut splitter, mut rekeyer, claim, inlet, is_spilled, tally, relief } = self;
         let mut spiller = Spiller { requests: relief, is_spilled };

@@ -13,7 +13,7 @@ use super::block::Block;
 use super::decode::{Plain, malformed};
 use super::record::{HEADER_BYTES_MAX, RANK_BYTES};
 use super::relief::{STEP_PAGES, STEP_PAGES_MIN};
-use super::rules::Reading;
+use super::rules::ReadMode;
 use crate::error::{Error, Result};
 use crate::format::ifile::{self, Header, Parsed};
 use crate::io::{Piece, Spool, last_resident};
@@ -40,7 +40,7 @@ pub(super) struct Splitter {
     /// How many records have been found.
     pub records: u64,
     /// How the input is read, apart from rekeying, and an upper bound on its length.
-    reading: Reading,
+    reading: ReadMode,
     raw_bytes: u64,
     is_rekeyed: bool,
     has_passed_end_marker: bool,
@@ -51,12 +51,12 @@ impl Splitter {
     pub fn new(
         plain: Plain,
         map: Option<u32>,
-        reading: Reading,
+        reading: ReadMode,
         raw_bytes: u64,
         rules: Arc<Rules>,
     ) -> Self {
         let is_rekeyed = reading.is_rekeyed;
-        let reading = Reading { is_rekeyed: false, ..reading };
+        let reading = ReadMode { is_rekeyed: false, ..reading };
         Self {
             plain,
             rest: Bytes::new(),

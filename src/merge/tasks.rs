@@ -14,15 +14,15 @@ use super::pipeline::{Executor, Opened};
 use super::rekey::Rekeyer;
 use super::relief::{Relief, STEP_PAGES_MIN};
 use super::run::write_run;
-use super::slab::Shared;
-use super::source::Source;
+use super::slab::MergeContext;
+use super::source::InputTask;
 use super::split::Splitter;
-use super::window::{Claim, Window};
+use super::window::{InputClaim, Window};
 use super::{Layout, Rules, Segment};
 use crate::error::Result;
 use crate::io::{Keep, Piece, Reader, Scratch, Spool, evict, last_resident};
 use crate::memory::{Account, Charge, PagePool};
-use crate::plan::{Kind, Plan, Width};
+use crate::plan::{MergeKind, Plan, Width};
 use crate::report::{Merges, Tally};
 use crate::task::{Signal, Stage};
 
@@ -48,13 +48,13 @@ impl Merger {
         let (pool, meter) = (PagePool::new(charge.split(plan.write_pages, 0)), &stage.meter);
         let input_bytes = segments.iter().map(|segment| segment.raw_bytes).sum::<u64>();
         let keep = match plan.kind {
-            Kind::MemoryToMemory | Kind::Stage => Keep::WhileRoom(self.account.clone()),
+            MergeKind::MemoryToMemory | MergeKind::Stage => Keep::WhileRoom(self.account.clone()),
             _ => Keep::Nothing,
         };
         let spool = |bytes| Spool::new(pool, Arc::clone(&self.scratch), meter.clone(), keep, bytes);
-        if let Kind::Evict | Kind::Stage = plan.kind {
+        if let MergeKind::Evict | MergeKind::Stage = plan.kind {
             let mut segment = segments.pop().expect("the plan has one input");
-            if plan.kind == Kind::Stage {
+            if plan.kind == MergeKind::Stage {
                 let span = tracing::info_span!("stage", reason = plan.reason, bytes = input_bytes);
                 return self.stage(segment, spool(input_bytes), charge).instrument(span).await;
             }
@@ -86,7 +86,7 @@ impl Merger {
         let ((layout, [raw_bytes, stored_bytes]), pieces) = merge.instrument(span).await?;
 
         let count = |merges: &mut Merges| match plan.kind {
-            Kind::DiskToDisk => {
+            MergeKind::DiskToDisk => {
                 merges.disk_to_disk += 1;
                 merges.disk_to_disk_bytes += stored_bytes;
             }
@@ -109,7 +109,7 @@ impl Merger {
         let span = tracing::info_span!(
             "merge",
             kind = "Final",
-            reason = "every map is in",
+            reason = "every input has arrived",
             inputs = segments.len()
         );
         let mut relief = Relief::default();
@@ -151,7 +151,7 @@ impl Merger {
             let reader =
                 Reader::new(segment.pieces, pool.clone(), 1 + width.read_ahead_pages as usize);
             let (window, meter) = (Arc::clone(&window), stage.meter.clone());
-            let claim = Claim::new(Arc::clone(&window));
+            let claim = InputClaim::new(Arc::clone(&window));
             let mut plain =
                 Plain::new(reader, segment.layout, rules, window, Arc::clone(signal), meter)?;
             if let Some(supply) = segment.supply {
@@ -162,7 +162,7 @@ impl Merger {
             });
             let splitter = Splitter::new(plain, map, reading, raw_bytes_max, Arc::clone(rules));
             let tally = Arc::clone(&self.tally);
-            let source = Source { splitter, rekeyer, claim, inlet, is_spilled, tally, relief };
+            let source = InputTask { splitter, rekeyer, claim, inlet, is_spilled, tally, relief };
             let span = tracing::info_span!(target: "thread", parent: &span, "read blocks", map);
             executor.spawn(signal, source.run().instrument(span));
         }
@@ -171,7 +171,7 @@ impl Merger {
         if rules.foreign_order.is_some() && !width.is_inline {
             executor = Executor::Inline(Default::default());
         }
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(MergeContext {
             rules: Arc::clone(rules),
             signal: Arc::clone(signal),
             meter: stage.meter.clone(),

@@ -101,14 +101,14 @@ impl AsRef<[u8]> for LongBuffer {
 }
 
 /// One input's claim on a [`Window`].
-pub(super) struct Claim {
+pub(super) struct InputClaim {
     window: Arc<Window>,
     /// The number and weight of the credit that occupies the input's own room, if any does.
     newest: Mutex<Option<(u64, Weight)>>,
     freed: Event,
 }
 
-impl Claim {
+impl InputClaim {
     pub fn new(window: Arc<Window>) -> Arc<Self> {
         Arc::new(Self { window, newest: Mutex::new(None), freed: Event::new() })
     }
@@ -141,14 +141,14 @@ impl Claim {
 
 /// Holds the room for one block, or for a stitched record and the next block, until dropped.
 pub(super) struct Credit {
-    claim: Arc<Claim>,
+    claim: Arc<InputClaim>,
     number: u64,
     weight: Weight,
 }
 
 impl Drop for Credit {
     fn drop(&mut self) {
-        let Claim { window, newest, freed } = &*self.claim;
+        let InputClaim { window, newest, freed } = &*self.claim;
         if newest.lock().take_if(|(number, _)| *number == self.number).is_some() {
             freed.notify(1);
         } else {

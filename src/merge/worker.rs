@@ -276,9 +276,9 @@ pub(crate) struct LongRecord {
 }
 
 /// A piece of a long record's value.
-pub(crate) struct Piece(Block);
+pub(crate) struct ValuePiece(Block);
 
-impl AsRef<[u8]> for Piece {
+impl AsRef<[u8]> for ValuePiece {
     fn as_ref(&self) -> &[u8] {
         &self.0.bytes
     }
@@ -302,13 +302,13 @@ impl LongRecord {
         self.keying.own(self.entry.record(&self.head))
     }
 
-    pub(super) fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Piece>> {
+    pub(super) fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<ValuePiece>> {
         if self.value_bytes_left == 0 {
             return Poll::Ready(None);
         }
         let piece = ready!(self.inlet.poll_piece(cx));
         self.value_bytes_left -= piece.bytes.len();
-        Poll::Ready(Some(Piece(piece)))
+        Poll::Ready(Some(ValuePiece(piece)))
     }
 
     /// Makes a batch of the complete record. `whole` is `head` with every piece appended.

@@ -57,7 +57,7 @@ pub struct NodeBuilder {
 
 impl NodeBuilder {
     /// The hard cap on pages, codec state and assembled records, for all reduces together. Memory
-    /// becomes resident only when it is used. 16 MiB is enough for any job. A record may be up to
+    /// becomes resident only when it is used. 16 MiB is enough for any number of records, unless a codec's window needs more. A record may be up to
     /// an eighth of the cap.
     ///
     /// The default is [`default_memory`](Self::default_memory).
@@ -345,8 +345,12 @@ impl NodeBuilder {
 
 fn random_key() -> Result<CipherKey> {
     let mut bytes = [0; 32];
-    getrandom::fill(&mut bytes)
-        .map_err(|cause| Error::system("make a key", std::io::Error::other(cause.to_string())))?;
+    getrandom::fill(&mut bytes).map_err(|cause| {
+        Error::system(
+            "generate the key that encrypts scratch",
+            std::io::Error::other(cause.to_string()),
+        )
+    })?;
     Ok(CipherKey::new(&bytes).expect("AES-256 has keys of this length"))
 }
 
@@ -388,7 +392,7 @@ fn start_threads(
             let ring = (backend == Backend::IoUring)
                 .then(|| DiskRing::new(sqpoll))
                 .transpose()
-                .map_err(|cause| Error::system("set up a ring", cause))?;
+                .map_err(|cause| Error::system("set up io_uring", cause))?;
             Ok(move || match ring {
                 Some(ring) => ring.serve(&queue),
                 None => queue.serve(),

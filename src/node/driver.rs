@@ -16,7 +16,7 @@ use crate::fetch::{Arrival, Gate, Intake, Roster};
 use crate::io::Scratch;
 use crate::memory::{Account, Charge, Packer, PagePool, Use};
 use crate::merge::{Merger, Relief, Rules, Segment};
-use crate::plan::{FinalPlan, Kind, Plan, Planner, Policy, SegmentId, Step};
+use crate::plan::{FinalPlan, MergeKind, Plan, Planner, Policy, SegmentId, Step};
 use crate::reduce::FinalMerge;
 use crate::report::{Phase, Tally};
 use crate::supply::Nesting;
@@ -313,8 +313,11 @@ impl Driver<'_> {
     fn start(&mut self, plan: Plan, charge: Charge) {
         self.planner.handle_start(&plan);
         let segments = self.take(&plan.inputs);
-        let stage =
-            if plan.kind == Kind::DiskToDisk { &self.stages.disk } else { &self.stages.memory };
+        let stage = if plan.kind == MergeKind::DiskToDisk {
+            &self.stages.disk
+        } else {
+            &self.stages.memory
+        };
         let (merger, finished, own_stage) =
             (self.merger.clone(), self.finished.0.clone(), stage.clone());
         let runs_on_reader = merger.rules.runs_on_reader(plan.kind);

@@ -297,8 +297,12 @@ pub(super) fn checked_policy(rules: &Rules, maps: u32, merge_factor: usize) -> R
     let policy = rules.policy(maps, merge_factor);
     if policy.smallest_merge_bytes() > rules.limits.merge_floor_bytes {
         return Err(Error::Invalid(format!(
-            "a merge with {} buffers of {} bytes does not fit in a reduce's share of {} bytes of memory; give the node more",
-            rules.codec, rules.codec_buffer_bytes, rules.limits.memory_bytes
+            "a merge with keys of up to {} bytes and the codec {} (buffers of {} bytes) does not \
+             fit in one reduce's share of the memory ({} bytes in all); give the node more memory",
+            rules.limits.key_bytes_max,
+            rules.codec,
+            rules.codec_buffer_bytes,
+            rules.limits.memory_bytes
         )));
     }
     Ok(policy)

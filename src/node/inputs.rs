@@ -135,7 +135,7 @@ impl Inputs {
         let mut possible = self.maps.lock();
         if !possible.contains(&maps) {
             return Err(Error::Invalid(format!(
-                "this reduce has from {} to {} maps, so {maps} cannot be their number",
+                "cannot set the number of maps to {maps}: it must be from {} to {}",
                 possible.start(),
                 possible.end()
             )));
@@ -215,7 +215,9 @@ impl Inputs {
         let mut possible = self.maps.lock();
         let (least, most) = possible.clone().into_inner();
         if map >= most {
-            return Err(Error::Invalid(format!("there is no input {map} in a reduce of {most}")));
+            return Err(Error::Invalid(format!(
+                "there is no input {map} in a reduce of {most} inputs"
+            )));
         }
         *possible = least.max(map + 1)..=most;
         Ok(())

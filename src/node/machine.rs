@@ -52,7 +52,7 @@ pub(super) fn default_scratch() -> Result<DiskFile, Unusable> {
     file.ok_or_else(|| {
         (
             "/var/tmp".into(),
-            "it, $TMPDIR and the working directory are each in RAM or not writable".into(),
+            "every default directory ($TMPDIR, /var/tmp, .) is in RAM or not writable".into(),
         )
     })
 }

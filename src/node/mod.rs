@@ -162,6 +162,11 @@ impl Node {
         self.engine.budget.shrunk().await;
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn scratch(&self) -> std::sync::Arc<crate::io::Scratch> {
+        self.engine.scratch.clone()
+    }
+
     /// Changes the [rate of scratch I/O](NodeBuilder::scratch_rate). Zero is no limit.
     pub fn set_scratch_rate(&self, bytes_per_second: u64) {
         self.engine.scratch.throttle.set_rate(NonZeroU64::new(bytes_per_second));

@@ -1,6 +1,6 @@
 //! What is worth doing while maps are still arriving.
 
-use super::{DISK, Kind, MEMORY, Plan, Planner, Room};
+use super::{DISK, MEMORY, MergeKind, Plan, Planner, Room};
 
 impl Planner {
     pub(super) fn while_fetching(&self, room: &Room) -> Option<Plan> {
@@ -31,8 +31,13 @@ impl Planner {
         {
             return None;
         }
-        self.merge(Kind::MemoryToMemory, "many tiny segments", tiny.map(|&(_, id)| id), room.work)
-            .filter(|plan| plan.inputs.len() > 1)
+        self.merge(
+            MergeKind::MemoryToMemory,
+            "many tiny segments",
+            tiny.map(|&(_, id)| id),
+            room.work,
+        )
+        .filter(|plan| plan.inputs.len() > 1)
     }
 
     /// Merges some runs, once there are certainly too many for the final merge. The runs must be of
@@ -50,7 +55,7 @@ impl Planner {
             .zip(runs.iter().skip(fan_in - 1))
             .position(|(least, most)| most.0 <= 3 * least.0)?;
         let plan = self.merge(
-            Kind::DiskToDisk,
+            MergeKind::DiskToDisk,
             "runs outnumber the fan-in",
             runs.iter().skip(first).take(fan_in).map(|&(_, id)| id),
             room.work,

@@ -1,6 +1,6 @@
 //! After the last map: passes until one merge can read what is left, and then the final merge.
 
-use super::{DISK, FinalPlan, Kind, MEMORY, Plan, Planner, Room, Step};
+use super::{DISK, FinalPlan, MEMORY, MergeKind, Plan, Planner, Room, Step};
 
 impl Planner {
     pub(super) fn after_last_map(&self, room: &Room) -> Step {
@@ -94,14 +94,19 @@ impl Planner {
         let inputs = self.smallest(DISK).take(fan_in);
         // Accept a narrower pass than planned only if no running plan will free memory.
         let least_fan_in = if self.is_running() { fan_in } else { 2 };
-        self.merge(Kind::DiskToDisk, "runs outnumber the final merge's inputs", inputs, room.work)
-            .filter(|plan| plan.inputs.len() >= least_fan_in)
+        self.merge(
+            MergeKind::DiskToDisk,
+            "runs outnumber the final merge's inputs",
+            inputs,
+            room.work,
+        )
+        .filter(|plan| plan.inputs.len() >= least_fan_in)
     }
 
     fn gather_surplus(&self, room: &Room) -> Option<Plan> {
         let fan_in = (self.surplus_in_memory() + 1).min(self.policy.memory_fan_in);
         self.merge(
-            Kind::MemoryToMemory,
+            MergeKind::MemoryToMemory,
             "too many segments",
             self.smallest(MEMORY).take(fan_in),
             room.work,
@@ -125,10 +130,14 @@ impl Planner {
                 left_bytes = before.saturating_sub(self.policy.cursor_bytes(&self.idle[&id]));
                 (before > 0 || taken < 2).then_some(id)
             });
-        let mut plan =
-            self.merge(Kind::DiskToDisk, "the cursors outgrow the memory", inputs, room.work)?;
+        let mut plan = self.merge(
+            MergeKind::DiskToDisk,
+            "the inputs' read buffers do not fit in memory",
+            inputs,
+            room.work,
+        )?;
         if plan.inputs.iter().all(|id| !self.idle[id].on_disk) {
-            plan.kind = Kind::MemoryToDisk;
+            plan.kind = MergeKind::MemoryToDisk;
         }
         (plan.inputs.len() > 1).then_some(plan)
     }
@@ -150,7 +159,7 @@ impl Planner {
         }
         let work_bytes = size_bytes.max(room.work).min(room.work_unfair);
         self.merge(
-            Kind::DiskToDisk,
+            MergeKind::DiskToDisk,
             "the codec's state is large",
             [segment].into_iter(),
             work_bytes,

@@ -22,7 +22,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use policy::Policy;
 pub(crate) use shape::{Shape, Weight};
-pub(crate) use step::{FinalPlan, Kind, Plan, SegmentId, Step};
+pub(crate) use step::{FinalPlan, MergeKind, Plan, SegmentId, Step};
 pub(crate) use width::Width;
 
 use crate::memory::Room;
@@ -142,17 +142,17 @@ impl Planner {
             let shape = self.idle.remove(id).expect("a plan's inputs are idle");
             self.by_size[usize::from(shape.on_disk)].remove(&(shape.raw_bytes, *id));
             self.connected.remove(id);
-            self.has_merged_supply |= shape.is_supplied && plan.kind == Kind::DiskToDisk;
+            self.has_merged_supply |= shape.is_supplied && plan.kind == MergeKind::DiskToDisk;
             self.tiny_segments -= usize::from(self.policy.is_tiny(&shape));
         }
-        self.running[usize::from(plan.kind == Kind::DiskToDisk)] += 1;
+        self.running[usize::from(plan.kind == MergeKind::DiskToDisk)] += 1;
         self.working_bytes += plan.total.bytes(self.policy.page_bytes);
         self.freeing_bytes += plan.freed_bytes;
-        self.has_spilled |= !matches!(plan.kind, Kind::MemoryToMemory | Kind::Stage);
+        self.has_spilled |= !matches!(plan.kind, MergeKind::MemoryToMemory | MergeKind::Stage);
     }
 
     pub fn handle_finish(&mut self, plan: &Plan, output: Shape) -> SegmentId {
-        self.running[usize::from(plan.kind == Kind::DiskToDisk)] -= 1;
+        self.running[usize::from(plan.kind == MergeKind::DiskToDisk)] -= 1;
         self.working_bytes -= plan.total.bytes(self.policy.page_bytes);
         self.freeing_bytes -= plan.freed_bytes;
         self.insert(output)
@@ -172,7 +172,7 @@ impl Planner {
 
     pub fn poll_step(&self, room: &Room) -> Step {
         if let Some(id) = self.must_stage() {
-            let plan = Self::copy(Kind::Stage, "a server limits its connections", id, [1, 3]);
+            let plan = Self::copy(MergeKind::Stage, "a server limits its connections", id, [1, 3]);
             let has_room = plan.total.bytes(self.policy.page_bytes) <= room.work;
             return if has_room && self.running[MEMORY] < self.policy.threads {
                 Step::Run(plan)

@@ -3,7 +3,7 @@
 //! Segments go oldest first, since neighbours in time share pages.
 
 use super::policy::WRITE_PAGES_MAX;
-use super::{Kind, Plan, Planner, Room, SegmentId, Shape};
+use super::{MergeKind, Plan, Planner, Room, SegmentId, Shape};
 
 const REASON: &str = "memory is full";
 
@@ -70,7 +70,7 @@ impl Planner {
             .filter(|(_, shape)| !self.goes_as_it_is(shape, room))
             .map(|(id, shape)| (id, shape.resident_bytes));
         let batch = enough_for(batch_bytes, sizes).take(4 * self.policy.memory_fan_in);
-        self.merge(Kind::MemoryToDisk, REASON, batch, room.work)
+        self.merge(MergeKind::MemoryToDisk, REASON, batch, room.work)
     }
 
     /// Plans to write resident pages as they are: `needed_bytes`, plus enough to pay for the cursor
@@ -82,7 +82,7 @@ impl Planner {
             .max(room.data_capacity / 64);
         (pages * page_bytes <= room.work).then(|| Plan {
             freed_bytes: wanted_bytes.min(self.idle[&id].resident_bytes),
-            ..Self::copy(Kind::Evict, REASON, id, [0, pages])
+            ..Self::copy(MergeKind::Evict, REASON, id, [0, pages])
         })
     }
 }

@@ -24,7 +24,7 @@ pub(crate) enum Step {
 /// Work that turns some segments into one.
 #[derive(Debug)]
 pub(crate) struct Plan {
-    pub kind: Kind,
+    pub kind: MergeKind,
     pub reason: &'static str,
     pub inputs: Vec<SegmentId>,
     pub width: Width,
@@ -38,7 +38,7 @@ pub(crate) struct Plan {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum MergeKind {
     MemoryToMemory,
     MemoryToDisk,
     DiskToDisk,
@@ -66,7 +66,7 @@ impl Planner {
     /// Plans a merge of as many of `candidates` as `work_bytes` has cursors for.
     pub(super) fn merge(
         &self,
-        kind: Kind,
+        kind: MergeKind,
         reason: &'static str,
         candidates: impl Iterator<Item = SegmentId>,
         work_bytes: u64,
@@ -85,7 +85,7 @@ impl Planner {
         // While maps are arriving, half of what is spare stays for the fetcher and for other
         // merges.
         let spare_bytes = if self.maps_left > 0 { spare_bytes / 2 } else { spare_bytes };
-        let is_to_disk = kind != Kind::MemoryToMemory;
+        let is_to_disk = kind != MergeKind::MemoryToMemory;
         let more_writes =
             (spare_bytes / 4 / policy.page_bytes).min(WRITE_PAGES_MAX - WRITE_PAGES_MIN);
         let more_writes = u64::from(is_to_disk) * more_writes;
@@ -107,7 +107,7 @@ impl Planner {
 
     /// Plans to move one segment's bytes as they are, through `read_pages` and `write_pages`.
     pub(super) fn copy(
-        kind: Kind,
+        kind: MergeKind,
         reason: &'static str,
         id: SegmentId,
         [read_pages, write_pages]: [u64; 2],

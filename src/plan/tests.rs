@@ -18,7 +18,7 @@ struct Rig {
     rules: Rules,
     segments: HashMap<SegmentId, (Shape, Charge)>,
     /// The kind and width of each plan so far.
-    plans: Vec<(Kind, usize)>,
+    plans: Vec<(MergeKind, usize)>,
     written_bytes: u64,
 }
 
@@ -94,12 +94,12 @@ impl Rig {
         let real_bytes = |shape: &Shape| if shape.is_supplied { MIB } else { shape.raw_bytes };
         let raw_bytes = inputs.iter().map(real_bytes).sum();
         let (resident_bytes, written_bytes) = match plan.kind {
-            Kind::Evict => {
+            MergeKind::Evict => {
                 let bytes = plan.freed_bytes.next_multiple_of(self.page_bytes());
                 (inputs[0].resident_bytes - bytes, bytes)
             }
-            Kind::MemoryToMemory | Kind::Stage => (raw_bytes, 0),
-            Kind::MemoryToDisk | Kind::DiskToDisk => (0, raw_bytes),
+            MergeKind::MemoryToMemory | MergeKind::Stage => (raw_bytes, 0),
+            MergeKind::MemoryToDisk | MergeKind::DiskToDisk => (0, raw_bytes),
         };
         let output = self.segment(raw_bytes, resident_bytes);
         self.segments.insert(self.planner.handle_finish(plan, output.0), output);
@@ -250,7 +250,7 @@ fn little_more_than_the_overflow_is_written() {
 #[test]
 fn large_maps_are_written_without_a_merge() {
     let (rig, _) = fill(500, 100);
-    assert!(rig.written_bytes > 0 && rig.plans.iter().all(|plan| plan.0 == Kind::Evict));
+    assert!(rig.written_bytes > 0 && rig.plans.iter().all(|plan| plan.0 == MergeKind::Evict));
 }
 
 #[test]
@@ -303,7 +303,7 @@ fn decoders_that_do_not_fit_side_by_side_are_run_one_at_a_time() {
     };
     let mut rig = with_decoders(9 * MIB);
     rig.finish();
-    assert_eq!(rig.plans[0], (Kind::DiskToDisk, 1));
+    assert_eq!(rig.plans[0], (MergeKind::DiskToDisk, 1));
 
     let rig = with_decoders(16 * MIB);
     assert!(matches!(rig.planner.poll_step(&rig.account.room()), Step::TooLarge { .. }));

@@ -77,7 +77,9 @@ pub fn parse(bytes: &[u8]) -> Result<Option<Request<'_>>, ErrorReply> {
         _ => Err(bad_request(format!("expected one `{name}` parameter"))),
     };
     let job_id = only("job")?;
-    let partition = only("reduce")?.parse().map_err(|_| bad_request("`reduce` is no partition"))?;
+    let partition = only("reduce")?
+        .parse()
+        .map_err(|_| bad_request("the `reduce` parameter is not a partition number"))?;
     let map_ids: Vec<_> = values("map").flat_map(|list| list.split(',')).collect();
     if map_ids.is_empty() || !map_ids.iter().all(|id| shuffle::is_valid_id(id)) {
         return Err(bad_request("expected map attempt ids in the `map` parameter"));

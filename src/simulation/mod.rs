@@ -1,8 +1,8 @@
 //! Runs the whole engine on one thread, under a simulated clock, network and disk.
 //!
 //! A seed picks the `scenario` and then each task that runs next. Every run must give the exact
-//! result or the right error, stay inside its budget, never get stuck, leave the disk alone if its
-//! data clearly fits, and give everything back.
+//! result or the right error, stay inside its budget, never get stuck, not spill if its data
+//! clearly fits, and release all memory, scratch space and sockets.
 //!
 //! `RINGMERGE_SEEDS=17 cargo test --lib simulation` replays a failure; `0..1000000` runs a range.
 
@@ -42,7 +42,7 @@ use crate::memory::Budget;
 use crate::node::{Engine, Queues};
 use crate::report::{Metrics, Phase};
 
-/// Many times what the longest run takes.
+/// A run with more steps counts as endless. This is many times what the longest run needs.
 const STEPS_MAX: u32 = 2_000_000;
 
 #[test]
@@ -85,7 +85,7 @@ fn seeds() -> Range<u64> {
     }
 }
 
-/// What a thousand seeds must bring about.
+/// The events that must each occur at least once in a thousand seeds.
 fn events() -> impl Iterator<Item = String> {
     fn names(all: &[impl std::fmt::Debug]) -> Vec<String> {
         all.iter().map(|event| format!("{event:?}")).collect()
@@ -97,9 +97,9 @@ fn events() -> impl Iterator<Item = String> {
         "merge: MemoryToDisk: memory is full",
         "merge: DiskToDisk: runs outnumber the fan-in",
         "merge: DiskToDisk: runs outnumber the final merge's inputs",
-        "merge: MemoryToDisk: the cursors outgrow the memory",
+        "merge: MemoryToDisk: the inputs' read buffers do not fit in memory",
         "merge: DiskToDisk: the codec's state is large",
-        "merge: Final: every map is in",
+        "merge: Final: every input has arrived",
         "stage: a server limits its connections",
         "a file is merged in place",
         "a file or a connection is read in one pass",
@@ -257,12 +257,12 @@ impl Run {
         })
     }
 
-    /// Holds a handle of a reduce to the end of the run. Once the reduce is over, it must cost nothing.
+    /// Keeps one of a reduce's handles until the run ends, to check that it holds no resources after the reduce.
     fn keep(&self, handle: impl Any) {
         self.kept.borrow_mut().push(Box::new(handle));
     }
 
-    /// Runs until nothing can move.
+    /// Runs until no task is ready and no timer is set, and checks the node's limits after each step.
     fn settle(&self) {
         let (limits, mut is_crowded) = (&self.node.limits, false);
         for _ in 0..STEPS_MAX {
@@ -309,9 +309,10 @@ impl Run {
         block_on(poll_once(self.budget.shrunk())).is_some()
     }
 
-    /// An idle caller that has not begun to read holds up nobody, and keeps nothing from a lowered budget.
-    /// One that has begun may keep memory from later reduces. It may keep from the oldest only what no
-    /// floor covers: the state of a large codec, a long record, and a part of a lowered budget.
+    /// Checks that parked callers block other reduces only where that is allowed. A caller that has not begun to read
+    /// must block nobody, and must not keep the node above a lowered budget. One that has begun may hold memory that
+    /// later reduces need. It may block the oldest reduce only for memory that no floor covers: the state of a large
+    /// codec, a long record, and a part of a lowered budget.
     fn check_nobody_is_held_up(&self, callers: &[Rc<Caller>]) {
         let progress =
             |caller: &Caller| caller.control.borrow().as_ref().map(|control| control.progress());

@@ -4,7 +4,7 @@
 //! never waits for memory.
 
 use super::sizes::{run_pages, workspace_pages};
-use super::workspace::Workspace;
+use super::workspace::SortWorkspace;
 use crate::error::{Error, Result};
 use crate::format::quote;
 use crate::io::Spool;
@@ -65,7 +65,7 @@ impl Chunk {
     /// Sorts the chunk's records in `workspace`. `writer` is only used in errors.
     pub fn sort<'a>(
         &'a self,
-        workspace: &'a mut Workspace,
+        workspace: &'a mut SortWorkspace,
         rules: &'a Rules,
         writer: u32,
     ) -> Result<Sorted<'a>> {

@@ -15,7 +15,7 @@ use tracing::Instrument;
 
 use super::chunk::Chunk;
 use super::sizes::{Sizes, run_pages};
-use super::workspace::Workspace;
+use super::workspace::SortWorkspace;
 use crate::error::{Error, Result};
 use crate::fetch::{Arrival, Feed, Intake, MAPS_MAX};
 use crate::io::{Keep, Piece, Spool};
@@ -47,7 +47,7 @@ struct State {
     runs: u32,
     /// How many sealed chunks are still being sorted or delivered.
     sorting: usize,
-    idle: Vec<Workspace>,
+    idle: Vec<SortWorkspace>,
     /// Whether the records have proved not to fit in memory, so that runs must be spilled.
     overflows: bool,
 }
@@ -60,7 +60,7 @@ pub(super) struct Slot {
 
 #[derive(Default)]
 struct Open {
-    chunk: Option<(Chunk, Claim)>,
+    chunk: Option<(Chunk, PageClaim)>,
     /// How many chunks the writer has had before.
     number: u32,
 }
@@ -73,22 +73,22 @@ struct Claims {
     changed: Event,
 }
 
-struct Claim(Arc<Claims>, u64);
+struct PageClaim(Arc<Claims>, u64);
 
-impl Drop for Claim {
+impl Drop for PageClaim {
     fn drop(&mut self) {
         self.0.pages.fetch_sub(self.1, SeqCst);
         self.0.changed.notify(usize::MAX);
     }
 }
 
-type Granted = (Charge, Claim, Sizes);
+type Granted = (Charge, PageClaim, Sizes);
 
 /// What a writer that wants memory does next.
 enum Step {
     Granted(Granted),
     TooLarge,
-    AwaitSpill(Claim, Sizes),
+    AwaitSpill(PageClaim, Sizes),
     AwaitSort,
     /// Call `free_some`. If that frees nothing, `or_spill` says to start spilling. Without it,
     /// other writers have claimed the memory, and this writer waits for them.
@@ -171,7 +171,7 @@ impl ChunkSet {
         loop {
             let missing_pages = {
                 let mut open = slot.open.lock();
-                let new_chunk = || (Chunk::default(), Claim(Arc::clone(&self.claims), 0));
+                let new_chunk = || (Chunk::default(), PageClaim(Arc::clone(&self.claims), 0));
                 let (chunk, claim) = open.chunk.get_or_insert_with(new_chunk);
                 let missing_pages = chunk.missing_pages(records, bytes, &self.rules.limits);
                 // If the chunk was sealed meanwhile, the next needs more than was granted.
@@ -254,7 +254,7 @@ impl ChunkSet {
         let (sizes, all_chunks_pages) = (self.sizes(room, &state), self.all_chunks_pages(&state));
         let claim = || {
             self.claims.pages.fetch_add(pages, SeqCst);
-            Claim(Arc::clone(&self.claims), pages)
+            PageClaim(Arc::clone(&self.claims), pages)
         };
         if pages > sizes.all_chunks_pages {
             return Step::TooLarge;
@@ -331,7 +331,8 @@ impl ChunkSet {
         let intake = self.feed.intake().await;
         let mut reserved = chunk.reserved.take().expect("a chunk with records has paid");
         let idle = self.state.lock().idle.pop().filter(|idle| idle.places.len() >= chunk.records);
-        let mut workspace = idle.unwrap_or_else(|| Workspace::new(chunk.records, &mut reserved));
+        let mut workspace =
+            idle.unwrap_or_else(|| SortWorkspace::new(chunk.records, &mut reserved));
         let for_run = reserved.split(run_pages(chunk.records, chunk.bytes, &self.rules.limits), 0);
         drop(reserved);
 
@@ -351,7 +352,7 @@ impl ChunkSet {
     }
 
     /// Keeps a workspace for reuse, if more chunks may come.
-    fn put_by(&self, workspace: Workspace) {
+    fn put_by(&self, workspace: SortWorkspace) {
         let mut state = self.state.lock();
         if state.open_writers > 0 && !self.feed.signal.is_stopped() {
             state.idle.push(workspace);

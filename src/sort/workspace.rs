@@ -3,7 +3,7 @@
 use super::sizes::workspace_pages;
 use crate::memory::{Charge, release};
 
-pub(super) struct Workspace {
+pub(super) struct SortWorkspace {
     /// The radix sort's items and its spare array: twice as many entries as `places`.
     pub items: Vec<u64>,
     /// Where each record is: its page's number times the size of a page, plus its offset.
@@ -12,7 +12,7 @@ pub(super) struct Workspace {
     _charge: Charge,
 }
 
-impl Workspace {
+impl SortWorkspace {
     /// Allocates room for `records`, and takes the memory for it out of `charge`.
     pub fn new(records: usize, charge: &mut Charge) -> Self {
         let limits = *charge.account().limits();
@@ -23,7 +23,7 @@ impl Workspace {
     }
 }
 
-impl Drop for Workspace {
+impl Drop for SortWorkspace {
     fn drop(&mut self) {
         release(std::mem::take(&mut self.items));
         release(std::mem::take(&mut self.places));

@@ -149,7 +149,10 @@ impl Outlet {
         value: &'a [u8],
         place: Option<(&'a Bytes, usize)>,
     ) -> SlowPush<'a> {
-        assert!(!std::mem::replace(&mut self.is_in_push, true), "a pending push has been dropped");
+        assert!(
+            !std::mem::replace(&mut self.is_in_push, true),
+            "an earlier push was dropped before it finished; await every push"
+        );
         (self.copy_until, self.share_until) = (0, 0);
         Box::pin(self.push_slowly(key, value, place))
     }

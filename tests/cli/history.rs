@@ -83,7 +83,7 @@ fn a_history_that_is_cut_short_serves_only_if_every_map_had_succeeded() {
         sandbox.write("cut", &whole[..at(b"m_000001_1")]);
         sandbox.exits(&format!("{REDUCE} --history cut"), 2, &["no attempt of map"]);
     }
-    sandbox.exits(&format!("{REDUCE} --history job/job.xml"), 2, &["no .jhist"]);
+    sandbox.exits(&format!("{REDUCE} --history job/job.xml"), 2, &["not a .jhist"]);
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_history_must_agree_with_the_settings_and_with_job_json() {
     let reduce = "reduce job/tree --key-type long --reducer count --history job/binary.jhist";
     sandbox.exits(&format!("{reduce} -D mapreduce.job.maps=2"), 2, &["2 in -D", "3 in --history"]);
     sandbox.exits(&format!("{reduce} -D mapreduce.job.reduces=1"), 2, &["2 in --history"]);
-    sandbox.exits(&format!("{reduce} --job job_1_0001"), 2, &["not of job_1_0001"]);
+    sandbox.exits(&format!("{reduce} --job job_1_0001"), 2, &["not job_1_0001"]);
 
     let maps = ["0_0", "1_0", "2_0"].map(|id| format!("attempt_1798758784813_0001_m_00000{id}"));
     let manifest = serde_json::json!({

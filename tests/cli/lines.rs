@@ -269,3 +269,13 @@ fn the_report_and_the_trace_tell_of_a_sort_that_spills() {
     assert!(sandbox.json("trace").to_string().contains("\"sort\""));
     sandbox.exits("sort data -S 16M --scratch-limit 1m", 1, &["--scratch-limit"]);
 }
+
+#[test]
+fn spilled_runs_and_the_tails_of_long_keys_share_one_scratch_limit() {
+    // The runs and the tails each fit in the lower limit, but not together.
+    let sandbox = Sandbox::new();
+    let line = |number: u32| format!("{:05}{}\n", number * 7919 % 800, "x".repeat(100_000));
+    sandbox.write("data", (0..800).map(line).collect::<String>());
+    sandbox.exits("sort data -S 16M -o out --scratch-limit 90m", 1, &["--scratch-limit"]);
+    sandbox.ok("sort data -S 16M -o out --scratch-limit 160m");
+}

@@ -79,7 +79,7 @@ fn a_wrong_file_is_named_and_no_key_is_shown() {
     for (flags, words) in [
         ("--tls-cert server.pem --tls-key cut.key", "--tls-key cut.key: its PEM is damaged"),
         ("--tls-cert server.key --tls-key server.key", "it has no PEM certificate"),
-        ("--tls-cert server.pem --tls-key client.key", "have the key of --tls-key"),
+        ("--tls-cert server.pem --tls-key client.key", "match the key in --tls-key"),
         ("--tls-cert server.pem --tls-key -----BEGIN", "and not its text"),
         ("--tls-ca ca.pem", "needs --tls-cert"),
     ] {

@@ -33,7 +33,7 @@ pub fn describe(error: &anyhow::Error) -> (&'static str, String) {
         ),
         Some(Error::Panicked(problem)) => problem.clone(),
         Some(Error::Scratch { dir, cause }) => {
-            format!("{} of mapreduce.cluster.local.dir: {cause}", dir.display())
+            format!("scratch in {} (mapreduce.cluster.local.dir): {cause}", dir.display())
         }
         _ => format!("{error:#}"),
     };

@@ -40,7 +40,7 @@ impl KeyForm {
             return Ok((u32::from_be_bytes(partition), &key[PARTITION_BYTES..]));
         };
         let payload = writable.map_or(Some(own), |writable| writable.payload(own));
-        let payload_at = key.len() - payload.context("a key is not of the job's class")?.len();
+        let payload_at = key.len() - payload.context("a key is not of the job's key class")?.len();
         key[payload_at - PARTITION_BYTES..payload_at].copy_from_slice(&partition);
         Ok((0, &key[payload_at - partition_bytes..]))
     }

@@ -257,7 +257,7 @@ impl Figures {
         });
         match (bottleneck, passes) {
             (None, _) if self.other_cores > self.cores as f64 / 4.0 => {
-                "again, when no other process takes the cores".into()
+                "running again when no other process is using the cores".into()
             }
             (None, _) if !self.is_generated => {
                 "a --trace to see the waits; the input's own disk is not measured".into()

@@ -1,7 +1,7 @@
 //! `ringmerge inspect`: shows map outputs and verifies them.
 //!
-//! Invariant: damage does not stop the survey. Every damaged map is named, and the last line says
-//! exactly what was verified.
+//! Invariant: a damaged map does not stop the inspection. Every damaged map is named, and the last
+//! line says exactly what was verified.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -12,8 +12,9 @@ use indicatif::HumanCount;
 use ringmerge::format::{IndexEntry, Writable};
 use ringmerge::job::error::{Stdout, Usage, usage};
 use ringmerge::job::interrupt::Interrupt;
+use ringmerge::job::scan::{self, SegmentReader};
 use ringmerge::job::units::{show_bytes, show_count};
-use ringmerge::job::{self, JobDir, Overrides, Properties, RecordFormat, scan};
+use ringmerge::job::{self, JobDir, Overrides, Properties, RecordFormat};
 use ringmerge::serve::MapFiles;
 
 use crate::{exit, stdio};
@@ -23,12 +24,12 @@ const LISTED_MAPS_MAX: usize = 32;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A job directory, a tree that Hadoop left behind, or one file.out
+    /// A job directory, a directory tree of Hadoop's map outputs, or one file.out
     path: PathBuf,
-    /// Only this partition
+    /// Inspect only this partition
     #[arg(long, value_name = "N")]
     partition: Option<u32>,
-    /// List every map, however many there are
+    /// List every map, even if there are more than 32
     #[arg(long)]
     maps: bool,
     /// Print the records as key<TAB>value lines, map by map, and nothing else
@@ -47,7 +48,8 @@ struct Subject {
     maps: Box<dyn ExactSizeIterator<Item = (String, MapFiles)>>,
     partitions: Option<u32>,
     properties: Properties,
-    /// Whether this is a tree that nothing shows to be complete.
+    /// Whether this is a directory tree that may lack maps, since no manifest, history or
+    /// `--trust-tree` vouches for it.
     is_unproven: bool,
 }
 
@@ -68,8 +70,9 @@ impl Sizes {
 
 struct Survey<'a> {
     args: &'a Args,
-    /// Why records cannot be read, if they cannot.
+    /// The records' format, or the reason that they cannot be read.
     format: Result<RecordFormat>,
+    reader: Option<SegmentReader>,
     /// Set when records are printed.
     value_type: Option<Writable>,
     /// Empty until the number of partitions is known.
@@ -89,7 +92,9 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     };
     let partitions = vec![Sizes::default(); subject.partitions.unwrap_or(0) as usize];
     let out = BufWriter::with_capacity(256 << 10, stdio::stdout());
-    let mut survey = Survey { args: &args, format, value_type, partitions, out };
+    let readable = format.as_ref().ok().filter(|_| !args.sizes);
+    let reader = readable.map(SegmentReader::new).transpose()?;
+    let mut survey = Survey { args: &args, format, reader, value_type, partitions, out };
 
     if subject.is_unproven {
         exit::warn(
@@ -125,7 +130,7 @@ impl Subject {
     fn open(path: &Path, overrides: &Overrides) -> Result<Self> {
         if !path.is_file() {
             let job = JobDir::open(path, overrides)?;
-            // A damaged first index is for the survey to name.
+            // If the first map's index is damaged, `Survey::map` reports that later.
             let partitions = match job.partitions() {
                 Err(error) if error.is::<Usage>() => return Err(error),
                 partitions => partitions.ok(),
@@ -144,11 +149,7 @@ impl Subject {
         let mut index = data.clone().into_os_string();
         index.push(".index");
         if !Path::new(&index).exists() {
-            return Err(usage!(
-                "{} is no whole map output: there is no {}",
-                path.display(),
-                index.display()
-            ));
+            return Err(usage!("{}: its index {} is missing", path.display(), index.display()));
         }
         // A file in a job directory has that job's settings.
         let absolute = path.canonicalize()?;
@@ -190,8 +191,9 @@ impl Survey<'_> {
         let mut sizes = Sizes::default();
         for (partition, entry) in entries.into_iter().enumerate() {
             if self.args.partition.is_none_or(|wanted| wanted as usize == partition) {
-                let records =
-                    self.segment(&file, entry).with_context(|| format!("partition {partition}"))?;
+                let records = self
+                    .segment(&file, &files.data, entry)
+                    .with_context(|| format!("partition {partition}"))?;
                 self.partitions[partition].add(entry, records);
                 sizes.add(entry, records);
             }
@@ -200,30 +202,30 @@ impl Survey<'_> {
     }
 
     /// Returns the number of records that were read.
-    fn segment(&mut self, file: &File, entry: IndexEntry) -> Result<u64> {
+    fn segment(&mut self, file: &File, path: &Path, entry: IndexEntry) -> Result<u64> {
         if self.args.sizes {
             return Ok(0);
         }
         scan::verify_checksum(file, entry)?;
-        let Ok(format) = &self.format else {
+        let (Ok(format), Some(reader)) = (&self.format, &self.reader) else {
             return Ok(0);
         };
         let mut line = Vec::new();
-        scan::read_records(file, entry, format, |key, value| {
+        reader.read(path, entry, |record| {
             let Some(value_type) = self.value_type else {
                 return Ok(());
             };
             line.clear();
-            format.key.print(key, &mut line)?;
+            format.key.print(record.key, &mut line)?;
             line.push(b'\t');
-            value_type.print(value, &mut line)?;
+            value_type.print(record.value, &mut line)?;
             line.push(b'\n');
             self.out.write_all(&line).context(Stdout)
         })
     }
 
     fn print(&mut self, title: &str, maps: &[(String, Sizes)], damaged: usize) -> io::Result<()> {
-        let counted = self.format.is_ok() && !self.args.sizes;
+        let counted = self.reader.is_some();
         let out = &mut self.out;
         let (map_count, partition_count) =
             ((maps.len() + damaged) as u64, self.partitions.len() as u64);
@@ -252,9 +254,6 @@ impl Survey<'_> {
         let verified = match &self.format {
             _ if damaged > 0 => return Ok(()),
             _ if self.args.sizes => "the indices only".into(),
-            Ok(format) if format.sort.by_fields => {
-                "checksums and records, but not their order: key fields are no total order".into()
-            }
             Ok(_) => "checksums, records and their order".into(),
             Err(error) => format!("checksums only: {error}"),
         };

@@ -35,7 +35,7 @@ Examples:
   ringmerge reduce /hadoop/nm-local-dir --conf job.xml --history job.jhist --output out
 
 Sizes are binary: 64k, 512m, 2GiB. Durations look like 500ms, 30s, 3m.
-Exit status: 0 done, 1 the run failed, 2 the call or its settings are wrong, 3 done but the
+Exit status: 0 done, 1 the run failed, 2 the command line or settings are wrong, 3 done but the
 report could not be written, 4 slower than the baseline, 128 + n on signal n.";
 
 /// Sort, merge and reduce inside a hard memory cap: text files, and Hadoop's map outputs

@@ -49,3 +49,20 @@ impl ReportFile {
         fill().with_context(|| format!("{} {}", self.flag, self.path.display()))
     }
 }
+
+/// Fails if a file that one of the `flags` writes would replace one of `files`.
+pub fn refuse_to_overwrite<'a>(
+    flags: &[(&str, &Option<PathBuf>)],
+    files: impl Iterator<Item = &'a PathBuf>,
+) -> Result<()> {
+    let real = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    let written = flags.iter().filter_map(|(flag, path)| Some((flag, real(path.as_ref()?)?)));
+    let written = Vec::from_iter(written);
+    for file in files {
+        if let Some((flag, _)) = written.iter().find(|(_, path)| Some(path) == real(file).as_ref())
+        {
+            return Err(usage!("{flag} would overwrite {}", file.display()));
+        }
+    }
+    Ok(())
+}

@@ -109,7 +109,7 @@ impl Text<'_> {
         let noun = if self.is_of_lines() { "file" } else { "map output" };
         let counts = sums.routes.into_iter().map(|count| (count, noun)).zip(WAYS).chain([
             ((sums.resumed, "request"), "to resume a connection"),
-            ((sums.redone, "partition"), "done again staged, after one pass failed"),
+            ((sums.redone, "partition"), "restarted with staging after one pass failed"),
         ]);
         let mut title = "Inputs";
         for ((count, noun), way) in counts.filter(|((count, _), _)| *count > 0) {
@@ -186,7 +186,7 @@ impl Text<'_> {
         if violations > 0 {
             writeln!(
                 f,
-                "\nKeys out of order, as KeyFieldBasedComparator contradicts itself: {violations}"
+                "\nKeys out of order, where KeyFieldBasedComparator is inconsistent: {violations}"
             )?;
         }
         let mut detailed = self

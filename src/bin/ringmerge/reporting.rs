@@ -5,12 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use ringmerge::job::error::usage;
 use ringmerge::job::runner::Report;
 
 use crate::console::Console;
 use crate::exit::AfterCommit;
-use crate::report_file::ReportFile;
+use crate::report_file::{ReportFile, refuse_to_overwrite};
 use crate::report_text::Text;
 use crate::stdio;
 use crate::trace::{self, Trace};
@@ -33,16 +32,8 @@ pub struct Reporting {
 
 impl Reporting {
     /// Fails if the report or the trace would replace one of `files`.
-    pub fn refuse_to_overwrite<'a>(
-        &self,
-        mut files: impl Iterator<Item = &'a PathBuf>,
-    ) -> Result<()> {
-        let real = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-        let own = Vec::from_iter([&self.report, &self.trace].into_iter().flatten().map(real));
-        match files.find(|&file| !own.is_empty() && own.contains(&real(file))) {
-            Some(file) => Err(usage!("--report or --trace would overwrite {}", file.display())),
-            None => Ok(()),
-        }
+    pub fn refuse_to_overwrite<'a>(&self, files: impl Iterator<Item = &'a PathBuf>) -> Result<()> {
+        refuse_to_overwrite(&[("--report", &self.report), ("--trace", &self.trace)], files)
     }
 
     /// Calls `work`, and then shows and saves its report. If the run reads or prints its records on

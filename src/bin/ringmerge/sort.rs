@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::error::{ContextKind, ErrorKind};
 use ringmerge::job::interrupt::Interrupt;
 use ringmerge::job::runner::Resources;
-use ringmerge::lines::{self, Plan, Verb, Work};
+use ringmerge::lines::{self, SortPlan, Verb, Work};
 
 use crate::reporting::Reporting;
 use crate::{descriptors, stdio, trace};
@@ -50,6 +50,10 @@ pub struct Flags {
 }
 
 impl Flags {
+    pub fn files(&self) -> &[PathBuf] {
+        &self.work.reading.files
+    }
+
     pub fn resolve(self) -> (Work, Resources) {
         let Self { work, mut resources, buffer_size, temporary_directory, .. } = self;
         resources.memory = resources.memory.or(buffer_size.into_iter().max());
@@ -61,7 +65,7 @@ impl Flags {
 pub fn run(verb: Verb, args: Args, interrupt: &Interrupt) -> Result<()> {
     let ((work, resources), reporting) = (args.flags.resolve(), args.reporting);
     reporting.refuse_to_overwrite(work.reading.files.iter().chain(&work.output))?;
-    let plan = Plan::new(verb, &work, resources)?;
+    let plan = SortPlan::new(verb, &work, resources)?;
     if work.pipe.is_none() {
         descriptors::raise_limit();
     }

@@ -14,7 +14,7 @@ use tracing::Instrument;
 use super::network::{Network, Socket};
 use super::reply::ReplyReader;
 use super::request::{self, Stop};
-use super::scheduler::{Fault, Next, Request};
+use super::scheduler::{Fault, FetchBatch, Next};
 use super::session::Session;
 use super::stream::{Origin, Stream};
 use super::{FailureKind, FetchFailure, Shuffle};
@@ -120,7 +120,7 @@ impl Fetcher {
         Ok(None)
     }
 
-    async fn next_request(&self, network: &impl Network, gate: &Gate) -> Option<Request> {
+    async fn next_request(&self, network: &impl Network, gate: &Gate) -> Option<FetchBatch> {
         loop {
             let (changed, now) = (self.session.changed.listen(), network.now());
             let next = {
@@ -129,7 +129,7 @@ impl Fetcher {
                 scheduler.poll_request(now)
             };
             match next {
-                Next::Request(request) => return Some(request),
+                Next::Fetch(request) => return Some(request),
                 Next::Wait(None) => changed.await,
                 Next::Wait(Some(due)) => changed.or(network.sleep(due - now)).await,
                 Next::Done => {
@@ -145,7 +145,7 @@ impl Fetcher {
     async fn fetch<N: Network>(
         &self,
         network: &N,
-        request: &mut Request,
+        request: &mut FetchBatch,
     ) -> Result<Option<Held<N::Socket>>, Stop> {
         let (settings, intake) = (&self.session.settings, self.feed.intake().await);
         let inbox = self.meter.wait(Wait::Disk, intake.transit.page_for(Use::Inbox)).await;
@@ -224,7 +224,7 @@ impl Fetcher {
     fn hold<S: Socket>(
         &self,
         reader: ReplyReader<'_, S>,
-        request: &mut Request,
+        request: &mut FetchBatch,
         lengths: Lengths,
         Pass { descriptor, socket_bytes, place }: Pass,
         head: &[u8],
@@ -251,7 +251,12 @@ impl Fetcher {
     }
 
     /// Hands what is left of a request back to the scheduler, and tells the caller of failures.
-    fn settle(&self, request: Request, fault: Option<Fault>, network: &impl Network) -> Result<()> {
+    fn settle(
+        &self,
+        request: FetchBatch,
+        fault: Option<Fault>,
+        network: &impl Network,
+    ) -> Result<()> {
         let (host, mut blamed) = (Arc::clone(&request.host), Vec::new());
         let outcome = self.session.tell(|scheduler| {
             scheduler.handle_end(request, fault.as_ref(), network.now(), &mut blamed)

@@ -120,7 +120,7 @@ async fn connect<N: Network>(
     let unreachable = |cause: std::io::Error| match cause.raw_os_error() {
         // The fault is on this side. Blaming the map would cause a good map to be rerun.
         Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN) => Stop::Fatal(Error::system(
-            "connect, for want of a descriptor or a thread (see ulimit)",
+            "connect: out of file descriptors or threads (see ulimit)",
             cause,
         )),
         _ if is_of_tls(&cause) => Stop::failed(FailureKind::Handshake, tls_problem(&cause), false),
@@ -157,27 +157,8 @@ pub(super) async fn read_head(
     let (kind, problem) = match head.map(|(reply, _)| reply) {
         Ok(Reply::Ok) => return Ok(is_kept),
         Ok(Reply::Busy { retry_after }) => return Err(Stop::Fault(Fault::Busy { retry_after })),
-        Ok(Reply::Refused { status: 401 }) => (
-            FailureKind::Handshake,
-            "it answered 401: the secret is wrong, or it does not know this job".into(),
-        ),
-        Ok(Reply::Refused { status: status @ 500.. }) => (
-            FailureKind::Server,
-            format!(
-                "it answered {status}; its output may be missing, so check that host's shuffle log"
-            ),
-        ),
-        Ok(Reply::Refused { status }) => (
-            FailureKind::Handshake,
-            format!("it answered {status}; check that it is a shuffle server"),
-        ),
-        Ok(Reply::WrongHash) => (
-            FailureKind::Handshake,
-            "its ReplyHash is wrong, so it does not have this job's secret".into(),
-        ),
-        Ok(Reply::WrongVersion) => {
-            (FailureKind::Handshake, "it is not a MapReduce shuffle server of version 1.0.0".into())
-        }
+        Ok(reply @ Reply::Refused { status: 500.. }) => (FailureKind::Server, reply.to_string()),
+        Ok(reply) => (FailureKind::Handshake, reply.to_string()),
         Err(ReadError::Garbled(error)) => (FailureKind::Handshake, error.to_string()),
         // Under TLS 1.3, a client learns only now that its certificate was refused.
         Err(ReadError::Socket(cause)) if is_of_tls(&cause) => {

@@ -33,7 +33,7 @@ impl Session {
         let Shuffle { retry_for, maps_can_rerun, .. } = settings;
         let connections = limits.streams_max();
         let scheduler = Scheduler::new(
-            scheduler::Settings { connections, ids_bytes_max, retry_for, maps_can_rerun },
+            scheduler::SchedulerSettings { connections, ids_bytes_max, retry_for, maps_can_rerun },
             maps,
         );
         let spare_fetchers = (limits.openings_max() - connections).into();

@@ -15,16 +15,13 @@ use futures_lite::FutureExt;
 use super::network::{Network, Socket};
 use super::reply::ReplyReader;
 use super::request::{self, Stop};
-use super::scheduler::Fault;
+use super::scheduler::{Fault, backoff};
 use super::{FetchFailure, Session};
 use crate::error::{Damage, Error, Result};
 use crate::fetch::landing::{CHECKSUM_BYTES, Lengths};
 use crate::io::PageRequests;
 use crate::memory::Page;
 use crate::report::{Meter, Wait};
-
-const BACKOFF_FIRST: Duration = Duration::from_millis(5);
-const BACKOFF_MAX: Duration = Duration::from_secs(5);
 
 /// How long to retry a server that answers 429, if the map could be staged instead. A merge needs
 /// all of its connections at once, so a full server may never have room.
@@ -219,7 +216,7 @@ impl<S: Socket> Stream<S> {
     /// is not counted, since a server may close a connection that has been idle.
     fn pause_after(&self, stop: Stop, tries: u32, failing_for: Duration) -> Result<Duration> {
         let (Origin { map, attempt, host, .. }, settings) = (&self.origin, &self.session.settings);
-        let (map, pause) = (*map, (BACKOFF_FIRST * (1 << tries.min(16))).min(BACKOFF_MAX));
+        let (map, pause) = (*map, backoff(tries));
         let (problem, pause) = match stop {
             Stop::Fatal(error) => return Err(error),
             Stop::Fault(_) if tries == 0 => return Ok(Duration::ZERO),
@@ -235,7 +232,10 @@ impl<S: Socket> Stream<S> {
             {
                 return Err(Error::ServerFull { map, host: host.to_string() });
             }
-            Stop::Fault(_) => ("it answers only 429; raise its limit on connections".into(), pause),
+            Stop::Fault(_) => (
+                "it keeps answering 429 (too many requests); raise its limit on connections".into(),
+                pause,
+            ),
         };
         if failing_for >= settings.retry_for {
             return Err(Error::Fetch {

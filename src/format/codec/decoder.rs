@@ -91,11 +91,6 @@ impl<R: BufRead> DecodeReader<R> {
             unread: 0..0,
         })
     }
-
-    /// Returns the source.
-    pub fn into_inner(self) -> R {
-        self.source
-    }
 }
 
 impl<R: BufRead> BufRead for DecodeReader<R> {

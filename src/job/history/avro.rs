@@ -35,7 +35,7 @@ impl Schema {
     /// A name is known only after its definition, so no type contains itself.
     fn of(json: &Value, named: &mut HashMap<String, Rc<Self>>) -> Result<Rc<Self>> {
         let list = |key: &str| json[key].as_array().with_context(|| format!("a type has no {key}"));
-        let text = |json: &Value| json.as_str().map(String::from).context("a name is no string");
+        let text = |json: &Value| json.as_str().map(String::from).context("a name is not a string");
         let schema = match (json, json.as_str().or(json["type"].as_str())) {
             (Value::Array(branches), _) => Self::Union(
                 branches.iter().map(|json| Self::of(json, named)).collect::<Result<_>>()?,
@@ -65,7 +65,7 @@ impl Schema {
                 return named
                     .get(short(name))
                     .cloned()
-                    .with_context(|| format!("{name} is no type"));
+                    .with_context(|| format!("unknown type {name}"));
             }
             (_, None) => bail!("a type has no name"),
         };

@@ -51,10 +51,10 @@ pub fn read(
     let is_binary = match line(32)?.trim_ascii() {
         b"Avro-Binary" => true,
         b"Avro-Json" => false,
-        _ => bail!("it is no .jhist file: its first line is neither Avro-Binary nor Avro-Json"),
+        _ => bail!("it is not a .jhist file: its first line is neither Avro-Binary nor Avro-Json"),
     };
-    let schema =
-        Schema::parse(&line(SCHEMA_BYTES_MAX)?).context("the schema on its second line")?;
+    let schema = Schema::parse(&line(SCHEMA_BYTES_MAX)?)
+        .context("cannot read the schema on its second line")?;
     for number in 1u64.. {
         let event = match is_binary {
             true => binary_event(&mut input, &schema, &allowance.fresh()),

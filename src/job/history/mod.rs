@@ -79,13 +79,13 @@ impl Replay {
             self.job.context("the job never started: no JOB_INITED event")?;
         if let Some(map) = (0..maps).find(|map| !self.succeeded.contains_key(map)) {
             bail!(
-                "no attempt of map {map} succeeded, of the {maps} maps of {job_id}; the job \
-                 failed there, or this copy of its history is from before its maps had ended"
+                "no attempt of map {map} succeeded ({job_id} has {maps} maps); either the job \
+                 failed, or this history was copied before its maps had ended"
             );
         }
         ensure!(
             self.succeeded.len() == maps as usize,
-            "it has more than the {maps} maps of {job_id}"
+            "more maps succeed in it than the {maps} that {job_id} has"
         );
         Ok(History { job_id, reduces, attempts: self.succeeded.into_values().collect() })
     }

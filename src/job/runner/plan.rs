@@ -252,10 +252,7 @@ impl JobPlan {
 
     /// What the engine must know of the records and of their reduce.
     pub fn engine_job(&self) -> Job {
-        let job = Job::new(self.records.sort.order.clone())
-            .codec(self.records.codec)
-            .codec_buffer_bytes(self.records.codec_buffer_bytes);
-        let job = set(job, self.combiner, |job, sum| {
+        let job = set(self.records.job(), self.combiner, |job, sum| {
             job.combiner(move |records, out| sum.combine(records, out))
         });
         set(job, self.grouping.clone(), |job, order| {

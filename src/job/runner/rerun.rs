@@ -15,7 +15,7 @@ use super::explain::Shortage;
 use super::{JobPlan, Observer, Report, Tuning};
 use crate::Node;
 
-const DIFFERS: &str = "the second try gives other output than the first has printed; \
+const DIFFERS: &str = "the run was restarted, and its output differs from what it had printed; \
                        run it with --concurrent-reduces 1 --threads 1";
 
 /// Starts a node for `plan` and calls `run` with it. After a shortage, retries with less

@@ -14,7 +14,7 @@ use crate::{Error, IoMode, Job, Node, NodeBuilder};
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Tuning")]
 pub struct Resources {
-    /// The hard cap, 16m or more [default: a quarter of the RAM, or half of the cgroup's limit]
+    /// The hard memory cap, 16m or more [default: a quarter of the RAM, or half of the cgroup's limit]
     #[arg(long, value_name = "SIZE", value_parser = units::memory)]
     pub memory: Option<u64>,
     /// Spill here; repeat for several disks [default: $TMPDIR, /var/tmp or ., whichever is on disk]

@@ -19,7 +19,7 @@ use super::partition_report::PartitionReport;
 use super::plan::{OutputFiles, Reducer, Servers};
 use super::report::{Report, Stopwatch};
 use super::sources::Sources;
-use super::tuning::Spread;
+use super::tuning::Concurrency;
 use super::turns::Turns;
 use super::watch::{Observer, Watch};
 use super::{Io, JobPlan, Tuning, explain, surplus};
@@ -51,7 +51,7 @@ pub fn run_plan(
     };
     let settings = node.snapshot().settings;
     let scratch_dir = settings.scratch_dirs.first().cloned().unwrap_or_else(std::env::temp_dir);
-    let run = Run {
+    let run = JobRun {
         sources: Sources::new(plan),
         log: PartitionLog::new(numbers.clone(), plan.lists_partitions, &scratch_dir),
         plan,
@@ -89,7 +89,7 @@ pub fn run_plan(
 
 type Started = Result<(Inputs, Groups), Error>;
 
-struct Run<'a> {
+struct JobRun<'a> {
     plan: &'a JobPlan,
     tuning: &'a Tuning,
     node: &'a Node,
@@ -104,7 +104,7 @@ struct Run<'a> {
     is_congested: AtomicBool,
 }
 
-impl Run<'_> {
+impl JobRun<'_> {
     /// A function that ends the run with an error, from any thread.
     fn stopper(&self) -> impl Fn(anyhow::Error) + Send + use<> {
         let (watch, stdout) = (Arc::clone(&self.watch), Arc::clone(&self.stdout));
@@ -122,7 +122,7 @@ impl Run<'_> {
             let report =
                 catch_unwind(reduce).unwrap_or_else(|_| Err(anyhow!("the reducer panicked")));
             let kept = report.and_then(|report| {
-                self.log.add(&report).context("keeping its report (see --scratch)")
+                self.log.add(&report).context("cannot store its report (see --scratch)")
             });
             if let Err(error) = kept {
                 self.stopper()(error.context(format!("partition {partition}")));
@@ -282,7 +282,7 @@ impl Run<'_> {
     ) -> Result<W, ReducerError> {
         let Settings { concurrent_reduces: reduces, threads, .. } = self.settings;
         let compressing_bytes =
-            self.tuning.compressing_bytes(self.plan, Spread { reduces, threads });
+            self.tuning.compressing_bytes(self.plan, Concurrency { reduces, threads });
         let options = self
             .plan
             .sink_options

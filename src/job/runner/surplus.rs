@@ -113,7 +113,7 @@ async fn ask(shuffle: &Shuffle, host: &str, attempt: &str) -> io::Result<Answer>
                 _ => return Ok(Answer::Refused),
             },
             Some((Reply::Refused { status: 400 | 404 | 500 }, _)) => return Ok(Answer::Refused),
-            Some((reply, _)) => return Err(io::Error::other(format!("it answered {reply:?}"))),
+            Some((reply, _)) => return Err(io::Error::other(reply.to_string())),
         }
     }
     Ok(Answer::HungUp)

@@ -74,7 +74,7 @@ impl Tuning {
     pub(super) fn compressing_bytes(
         &self,
         plan: &JobPlan,
-        Spread { reduces, threads }: Spread,
+        Concurrency { reduces, threads }: Concurrency,
     ) -> u64 {
         let wanted_bytes = (threads.div_ceil(reduces) + 1) * plan.format.task_bytes();
         (wanted_bytes as u64).min(
@@ -94,7 +94,7 @@ impl Tuning {
     }
 
     /// The most partitions and threads at once that the cores and `plan`'s memory needs allow.
-    pub(super) fn spread(&self, plan: &JobPlan) -> Spread {
+    pub(super) fn spread(&self, plan: &JobPlan) -> Concurrency {
         let demand = self.demand(plan);
         let reduces = match self.concurrent_reduces {
             // These decoders can need memory that a later partition holds while it waits to print.
@@ -103,21 +103,22 @@ impl Tuning {
             None => demand.reduces(self.resources.cores()),
         };
         let (widest, job) =
-            (Spread { reduces, threads: self.resources.threads() }, plan.engine_job());
-        let has_room =
-            |&spread: &Spread| self.builder(plan, spread).is_ok_and(|node| node.has_room_for(&job));
-        let halved = |&spread: &Spread| self.narrower(spread, spread.reduces.max(2) / 2);
+            (Concurrency { reduces, threads: self.resources.threads() }, plan.engine_job());
+        let has_room = |&spread: &Concurrency| {
+            self.builder(plan, spread).is_ok_and(|node| node.has_room_for(&job))
+        };
+        let halved = |&spread: &Concurrency| self.narrower(spread, spread.reduces.max(2) / 2);
         // If no spread fits, starting the node or its first reduce reports why.
         successors(Some(widest), halved).find(has_room).unwrap_or(widest)
     }
 
     /// The next smaller spread: down to `reduces` partitions at once, or else down to one thread.
-    pub(super) fn narrower(&self, spread: Spread, reduces: usize) -> Option<Spread> {
+    pub(super) fn narrower(&self, spread: Concurrency, reduces: usize) -> Option<Concurrency> {
         if spread.reduces > reduces && self.concurrent_reduces.is_none() {
-            return Some(Spread { reduces, ..spread });
+            return Some(Concurrency { reduces, ..spread });
         }
         // A number of threads that is out of range stays an error.
-        (2..=THREADS_MAX).contains(&spread.threads).then_some(Spread { threads: 1, ..spread })
+        (2..=THREADS_MAX).contains(&spread.threads).then_some(Concurrency { threads: 1, ..spread })
     }
 
     /// Starts a node that is sized for `plan`.
@@ -125,11 +126,11 @@ impl Tuning {
         self.start_spread(plan, self.spread(plan))
     }
 
-    pub(super) fn start_spread(&self, plan: &JobPlan, spread: Spread) -> Result<Node> {
+    pub(super) fn start_spread(&self, plan: &JobPlan, spread: Concurrency) -> Result<Node> {
         start(self.builder(plan, spread)?)
     }
 
-    fn builder(&self, plan: &JobPlan, spread: Spread) -> Result<NodeBuilder> {
+    fn builder(&self, plan: &JobPlan, spread: Concurrency) -> Result<NodeBuilder> {
         let (demand, reduces) = (self.demand(plan), spread.reduces);
         let engine_bytes = demand.engine_bytes(reduces);
         if reduces > 1 && engine_bytes < MEMORY_BYTES_MIN {
@@ -148,12 +149,12 @@ impl Tuning {
 
 /// How many partitions run at once, and on how many threads.
 #[derive(Clone, Copy)]
-pub(super) struct Spread {
+pub(super) struct Concurrency {
     pub reduces: usize,
     pub threads: usize,
 }
 
-impl fmt::Display for Spread {
+impl fmt::Display for Concurrency {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "--concurrent-reduces {} --threads {}", self.reduces, self.threads)
     }

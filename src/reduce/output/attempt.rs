@@ -83,7 +83,9 @@ impl PendingDir {
         }
         // Only we write `_SUCCESS`, and nothing may be moved into `_temporary`.
         if let Some(name) = [SUCCESS, TEMPORARY].iter().find(|name| exists(&files.join(name))) {
-            let error = io::Error::other("a reducer's own file cannot have that name");
+            let error = io::Error::other(
+                "that name is reserved; give the reducer's side file another name",
+            );
             return Err(failed("commit", &output.join(name))(error));
         }
         let mut moves = plan_moves(files, output, Path::new(""))?;

@@ -63,7 +63,7 @@ impl Claim {
         &self,
         work: impl FnOnce(&PendingDir) -> Result<T, OutputError>,
     ) -> Result<T, OutputError> {
-        let abandoned = || failed("write", &self.dir)(io::Error::other("it was abandoned"));
+        let abandoned = || failed("write", &self.dir)(io::Error::other("the run has been stopped"));
         work(self.attempt.lock().as_ref().ok_or_else(abandoned)?)
     }
 

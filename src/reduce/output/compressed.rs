@@ -12,23 +12,23 @@ use crate::format::{Codec, Compression, Compressor, Joiner};
 pub struct CompressedWriter<W> {
     out: W,
     /// `None` passes bytes through.
-    stream: Option<(TaskQueue<Piece>, Joiner)>,
+    stream: Option<(TaskQueue<CompressTask>, Joiner)>,
     piece_bytes: usize,
 }
 
-struct Piece {
+struct CompressTask {
     plain: Vec<u8>,
     is_last: bool,
     compressor: Compressor,
 }
 
-impl Task for Piece {
+impl Task for CompressTask {
     fn run(&mut self) -> io::Result<()> {
         self.compressor.compress(&self.plain, self.is_last)
     }
 }
 
-impl Piece {
+impl CompressTask {
     fn deliver(&mut self, joiner: &mut Joiner, out: &mut impl Write) -> io::Result<()> {
         self.plain.clear();
         joiner.append(self.compressor.piece(), out)
@@ -40,7 +40,7 @@ impl<W: Write> CompressedWriter<W> {
         let piece_bytes = compression.piece_bytes();
         let new_piece = move || {
             let compressor = Compressor::new(compression)?;
-            Ok(Piece { plain: Vec::with_capacity(piece_bytes), is_last: false, compressor })
+            Ok(CompressTask { plain: Vec::with_capacity(piece_bytes), is_last: false, compressor })
         };
         let stream = match compression.codec() {
             Codec::None => None,

@@ -26,15 +26,15 @@ pub struct SequenceWriter<W: Write> {
 
 enum Body {
     Plain { since_sync_bytes: usize },
-    Blocks(Box<TaskQueue<Block>>),
+    Blocks(Box<TaskQueue<SequenceBlock>>),
 }
 
-struct Block {
+struct SequenceBlock {
     framed: Vec<u8>,
     compressor: BlockCompressor,
 }
 
-impl Task for Block {
+impl Task for SequenceBlock {
     fn run(&mut self) -> io::Result<()> {
         self.compressor.compress(&self.framed)
     }
@@ -44,7 +44,7 @@ impl Task for Block {
 fn deliver<'a>(
     sync: &'a Sync,
     out: &'a mut impl Write,
-) -> impl FnMut(&mut Block) -> io::Result<()> + 'a {
+) -> impl FnMut(&mut SequenceBlock) -> io::Result<()> + 'a {
     move |block| {
         block.framed.clear();
         out.write_all(sync)?;
@@ -62,7 +62,7 @@ impl<W: Write> SequenceWriter<W> {
     ) -> io::Result<Self> {
         let new_block = move || {
             let compressor = BlockCompressor::new(compression)?;
-            Ok(Block { framed: Vec::with_capacity(BLOCK_BYTES), compressor })
+            Ok(SequenceBlock { framed: Vec::with_capacity(BLOCK_BYTES), compressor })
         };
         let body = match compression.codec() {
             Codec::None => Body::Plain { since_sync_bytes: header.len() + size_of::<Sync>() - 4 },

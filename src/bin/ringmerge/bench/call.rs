@@ -151,7 +151,7 @@ impl CommandLine {
             if let Some(name) =
                 command().get_arguments().filter(is_foreign).find(is_given).and_then(Arg::get_long)
             {
-                return Err(usage!("--{name} does not apply before `sort`"));
+                return Err(usage!("--{name} cannot be given before `sort`"));
             }
             args.tuning.resources = args.tuning.resources.or(flags.clone().resolve().1);
         }

@@ -28,7 +28,7 @@ Examples:
     after_help = EXAMPLES,
     group(ArgGroup::new("served").args(["token", "job"])),
     group(ArgGroup::new("two_machines").args(["serve", "from"])),
-    mut_arg("memory", |flag| flag.help("The hard cap, 16m or more [default: the workload's, or as in reduce]")),
+    mut_arg("memory", |flag| flag.help("The hard memory cap, 16m or more [default: the workload's, or as in reduce]")),
     mut_arg("cores", |flag| flag.help("Pin the stages and the reducer to these cores, such as 0,2,4-7")),
     mut_arg("retry_for", |flag| flag.help("End the run when a map has kept failing for this long [default: 5s]"))
 )]

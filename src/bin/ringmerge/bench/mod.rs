@@ -19,12 +19,13 @@ use ringmerge::bench::sweep::label;
 use ringmerge::job::error::{Stdout, usage};
 use ringmerge::job::interrupt::Interrupt;
 
-use crate::exit::Slower;
-use crate::report_file::ReportFile;
+use crate::exit::{AfterCommit, Slower};
+use crate::report_file::{ReportFile, refuse_to_overwrite};
 use crate::stdio;
 use crate::trace::Trace;
 use call::{CommandLine, Variant};
 pub use flags::Args;
+use flags::Verb;
 use points::Points;
 use runs::TimedRuns;
 
@@ -39,6 +40,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
         return server::serve(address, ends.token.clone(), workload, tuning, interrupt);
     }
 
+    protect_inputs(&args)?;
     let baseline = runs.baseline.as_deref().map(Baseline::read).transpose()?;
     if let Some(baseline) = &baseline {
         check_counterparts(baseline, &variants, runs.fail_if_slower)?;
@@ -60,9 +62,10 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     };
     let report = Report::new(call, results?, baseline.as_ref());
 
-    timed_runs.trace.map(Trace::finish).transpose()?;
-    json.map(|file| file.write_json(&report)).transpose()?;
-    page.map(|file| file.write(report.page()?.as_bytes())).transpose()?;
+    // A file that cannot be written must not cost the user the printed results.
+    let saved = (timed_runs.trace.map_or(Ok(()), Trace::finish))
+        .and(json.map_or(Ok(()), |file| file.write_json(&report)))
+        .and(page.map_or(Ok(()), |file| file.write(report.page()?.as_bytes())));
     let text = report.render(runs.format)?;
     match runs.interval {
         Some(_) => stdio::stderr().write_all(&text)?,
@@ -70,7 +73,21 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     }
     interrupt.check()?;
     ensure!(!(runs.fail_if_slower && report.is_slower()), Slower);
-    Ok(())
+    saved.context(AfterCommit)
+}
+
+/// Fails if an output of the benchmark would replace a file that it reads. Only the new report may
+/// replace the baseline.
+fn protect_inputs(Args { runs, own, verb, .. }: &Args) -> Result<()> {
+    let sorted = verb.iter().flat_map(|Verb::Sort(flags)| flags.files());
+    let outputs = [
+        ("--report", &runs.report),
+        ("--html", &runs.html),
+        ("--trace", &runs.trace),
+        ("--histogram-log", &runs.histogram_log),
+    ];
+    refuse_to_overwrite(&outputs, sorted.chain(&own.conf).chain(&own.history))?;
+    refuse_to_overwrite(&outputs[1..], runs.baseline.iter())
 }
 
 /// Fails unless the baseline has a result for some point of the sweep; with `--fail-if-slower`, for every point.
@@ -79,7 +96,7 @@ fn check_counterparts(baseline: &Baseline, variants: &[Variant], is_gate: bool) 
     let missing = Vec::from_iter(points.filter(|swept| baseline.counterpart(swept).is_none()));
     match missing.first() {
         Some(swept) if is_gate || missing.len() == variants.len() => Err(usage!(
-            "--baseline is of a sweep that has no point \"{}\"; give the --sweep flags that it had",
+            "--baseline has no result for \"{}\"; use the same --sweep flags as the baseline",
             label(swept)
         )),
         _ => Ok(()),

@@ -31,6 +31,11 @@ const OPENINGS_PER_HOST_MAX: usize = 16;
 const BACKOFF_FIRST: Duration = Duration::from_millis(5);
 const BACKOFF_MAX: Duration = Duration::from_secs(5);
 
+/// The pause before a retry. It doubles with each earlier retry.
+pub(super) fn backoff(retries: u32) -> Duration {
+    (BACKOFF_FIRST * (1 << retries.min(16))).min(BACKOFF_MAX)
+}
+
 /// A 429 that asks for no pause is still not retried in a tight loop.
 const BUSY_PAUSE_MIN: Duration = Duration::from_millis(20);
 
@@ -44,7 +49,7 @@ const HOST_STRIKES_MAX: u32 = 16;
 
 /// Maps to ask one host for.
 #[derive(Debug)]
-pub(super) struct Request {
+pub(super) struct FetchBatch {
     pub host: Arc<str>,
     /// The attempts that have not been delivered yet.
     pub attempts: VecDeque<Attempt>,
@@ -53,7 +58,7 @@ pub(super) struct Request {
 
 #[derive(Debug)]
 pub(super) enum Next {
-    Request(Request),
+    Fetch(FetchBatch),
     /// Wait until the scheduler's state changes, or at most until this time.
     Wait(Option<Duration>),
     /// There is nothing to fetch, and never will be.
@@ -82,7 +87,7 @@ pub(super) enum Fault {
 /// A failed attempt's map, its id, and how often it has failed.
 pub(super) type Blame = (u32, Box<str>, u32);
 
-pub(super) struct Settings {
+pub(super) struct SchedulerSettings {
     pub connections: usize,
     /// The room for ids and commas in a request.
     pub ids_bytes_max: usize,
@@ -90,11 +95,10 @@ pub(super) struct Settings {
     pub maps_can_rerun: bool,
 }
 
-impl Settings {
+impl SchedulerSettings {
     /// The pause after `failures` in a row. It is capped so that several tries fit in `retry_for`.
     fn backoff(&self, failures: Failures) -> Duration {
-        let doubled = BACKOFF_FIRST * (1 << (failures.count - 1).min(16));
-        doubled.min(BACKOFF_MAX).min(self.retry_for / 8)
+        backoff(failures.count - 1).min(self.retry_for / 8)
     }
 
     fn is_strike(&self, kind: FailureKind) -> bool {
@@ -103,7 +107,7 @@ impl Settings {
 }
 
 pub(super) struct Scheduler {
-    rules: Settings,
+    rules: SchedulerSettings,
     wanted: Wanted,
     hosts: Vec<Host>,
     by_name: HashMap<Arc<str>, usize>,
@@ -116,7 +120,7 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(rules: Settings, maps: u32) -> Self {
+    pub fn new(rules: SchedulerSettings, maps: u32) -> Self {
         Self {
             rules,
             wanted: Wanted::new(maps),
@@ -186,7 +190,7 @@ impl Scheduler {
             host.is_listed = false;
             self.list(index);
             match offer {
-                Offer::Attempts(attempts) => return Next::Request(self.start(index, attempts)),
+                Offer::Attempts(attempts) => return Next::Fetch(self.start(index, attempts)),
                 Offer::NotBefore(due) => wake_at = Some(due.min(wake_at.unwrap_or(due))),
                 Offer::Nothing => {}
             }
@@ -199,7 +203,7 @@ impl Scheduler {
     }
 
     /// The request's first attempt has arrived whole. Returns false if its map already had.
-    pub fn handle_delivered(&mut self, request: &mut Request) -> bool {
+    pub fn handle_delivered(&mut self, request: &mut FetchBatch) -> bool {
         let attempt = request.attempts.pop_front().expect("it was asked for");
         self.hosts[request.host_index].failures = Failures::default();
         self.wanted.finish(attempt.map)
@@ -208,7 +212,7 @@ impl Scheduler {
     /// Queues what the request did not bring. Adds those at fault to `blamed`.
     pub fn handle_end(
         &mut self,
-        request: Request,
+        request: FetchBatch,
         fault: Option<&Fault>,
         now: Duration,
         blamed: &mut Vec<Blame>,
@@ -238,11 +242,11 @@ impl Scheduler {
         Ok(())
     }
 
-    fn start(&mut self, host_index: usize, attempts: VecDeque<Attempt>) -> Request {
+    fn start(&mut self, host_index: usize, attempts: VecDeque<Attempt>) -> FetchBatch {
         let host = &mut self.hosts[host_index];
         host.requests += 1;
         self.requests += 1;
-        Request { host: Arc::clone(&host.name), attempts, host_index }
+        FetchBatch { host: Arc::clone(&host.name), attempts, host_index }
     }
 
     /// Pauses a host after a 429. No map is blamed, but a host that answers only 429 for longer
@@ -254,7 +258,8 @@ impl Scheduler {
         refused: &mut VecDeque<Attempt>,
         now: Duration,
     ) -> Result<()> {
-        const PROBLEM: &str = "it answers only 429; raise its limit on connections";
+        const PROBLEM: &str =
+            "it keeps answering 429 (too many requests); raise its limit on connections";
         let host = &mut self.hosts[index];
         let busy_for = host.failures.add(false, now);
         let pause = retry_after.max(BUSY_PAUSE_MIN);

@@ -13,7 +13,7 @@ struct Rig {
 
 impl Rig {
     fn new(maps: u32) -> Self {
-        let rules = Settings {
+        let rules = SchedulerSettings {
             connections: CONNECTIONS,
             ids_bytes_max: IDS_BYTES_MAX,
             retry_for: RETRY_FOR,
@@ -38,10 +38,10 @@ impl Rig {
     }
 
     /// The next request, however long that takes. `None` if time alone brings none.
-    fn try_next(&mut self) -> Option<Request> {
+    fn try_next(&mut self) -> Option<FetchBatch> {
         loop {
             match self.poll() {
-                Next::Request(request) => return Some(request),
+                Next::Fetch(request) => return Some(request),
                 Next::Wait(Some(due)) => {
                     assert!(due > self.now);
                     self.now = due;
@@ -51,12 +51,12 @@ impl Rig {
         }
     }
 
-    fn next(&mut self) -> Request {
+    fn next(&mut self) -> FetchBatch {
         self.try_next().expect("something is left to ask for")
     }
 
     /// Returns the maps for which this was the first copy.
-    fn deliver(&mut self, mut request: Request) -> Vec<u32> {
+    fn deliver(&mut self, mut request: FetchBatch) -> Vec<u32> {
         let mut maps: Vec<_> = request.attempts.iter().map(|attempt| attempt.map).collect();
         maps.retain(|_| self.scheduler.handle_delivered(&mut request));
         self.scheduler.handle_end(request, None, self.now, &mut self.blamed).unwrap();
@@ -70,7 +70,7 @@ impl Rig {
         maps
     }
 
-    fn fail(&mut self, request: Request, fault: &Fault) -> Result<()> {
+    fn fail(&mut self, request: FetchBatch, fault: &Fault) -> Result<()> {
         self.scheduler.handle_end(request, Some(fault), self.now, &mut self.blamed)
     }
 
@@ -98,7 +98,7 @@ fn busy(millis: u64) -> Fault {
     Fault::Busy { retry_after: Duration::from_millis(millis) }
 }
 
-fn ids(request: &Request) -> Vec<&str> {
+fn ids(request: &FetchBatch) -> Vec<&str> {
     request.attempts.iter().map(|attempt| &*attempt.id).collect()
 }
 
@@ -184,7 +184,7 @@ fn a_failing_host_rests_ever_longer_while_others_go_on() {
     assert_eq!(rig.blamed.last(), Some(&(0, "m0".into(), 13)));
 
     rig.announce(1, "up", "m1");
-    assert!(matches!(rig.poll(), Next::Request(request) if &*request.host == "up"));
+    assert!(matches!(rig.poll(), Next::Fetch(request) if &*request.host == "up"));
 }
 
 #[test]

@@ -119,7 +119,7 @@ impl<'a> Container<'a> {
         let leftover = self.workspace.leftover();
         Ok(leftover.filter(|_| !self.peers.has_warned.swap(true, SeqCst)).map(|name| {
             format!(
-                "ringmerge: what reducers leave in their working directories, such as {name:?}, is removed; \
+                "ringmerge: removing the files that reducers left in their working directories, such as {name:?}; \
                  files to keep belong in $mapreduce_task_output_dir"
             )
         }))

@@ -31,7 +31,7 @@ use self::diagnostics::Diagnostics;
 pub use self::error::PipeError;
 use self::lines::{LineHandler, LineReader, LineSplitter};
 use self::process::{Process, Stdin};
-use self::settings::Settings;
+use self::settings::StreamingSettings;
 use super::ReducerError;
 use crate::format::Writable;
 use crate::reduce::output::text::{self, Dialect, LineFormat, TextWriter};
@@ -46,7 +46,7 @@ const QUIET_WAIT: Duration = Duration::from_secs(2);
 /// A Hadoop Streaming reducer. Its output has `Text` keys and `Text` values.
 #[derive(Debug, Clone)]
 pub struct Pipe {
-    settings: Settings,
+    settings: StreamingSettings,
     key: Writable,
     value: Writable,
     /// Shared by clones, which belong to the same job.
@@ -120,7 +120,7 @@ impl Pipe {
         value: Writable,
         conf: &BTreeMap<String, String>,
     ) -> Result<Self, PipeError> {
-        let settings = Settings::new(command, conf)?;
+        let settings = StreamingSettings::new(command, conf)?;
         Ok(Self { settings, key, value, peers: Arc::default() })
     }
 

@@ -20,7 +20,7 @@ const TEXT_FRAMING: [(&str, &str); 4] = [
 ];
 
 #[derive(Debug, Clone)]
-pub struct Settings {
+pub struct StreamingSettings {
     pub program: PathBuf,
     arguments: Vec<String>,
     environment: Vec<(String, String)>,
@@ -33,7 +33,7 @@ pub struct Settings {
     pub timeout: Option<Duration>,
 }
 
-impl Settings {
+impl StreamingSettings {
     pub fn new(command: &str, conf: &BTreeMap<String, String>) -> Result<Self, PipeError> {
         for (name, text) in TEXT_FRAMING {
             if let Some(value) =

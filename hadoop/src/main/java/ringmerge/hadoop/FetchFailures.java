@@ -157,7 +157,7 @@ final class FetchFailures {
     suspect.isFailing = outcome != Outcome.SERVED;
     if (outcome == Outcome.SERVED) {
       if (suspect.wasServed) {
-        throw giveUp(suspect, "Java can fetch it");
+        throw giveUp(suspect, "Java's HTTP client can fetch it");
       }
       suspect.wasServed = true;
       suspect.dueMs = NEVER;

@@ -56,7 +56,7 @@ final class MapEvents {
       return page;
     } catch (IOException e) {
       if (++errorsInRow == ERRORS_MAX) {
-        throw new IOException("the application master gives no map completion events", e);
+        throw new IOException("cannot get map completion events from the application master", e);
       }
       LOG.warn("Cannot get map completion events; will try again", e);
       dueMs = nowMs + RETRY_MS;

@@ -189,7 +189,7 @@ final class MapSort<K, V> implements Closeable {
   /** Spills the engine's records, and restarts it with the minimum memory budget. */
   void shrink(String why) throws IOException, InterruptedException, ClassNotFoundException {
     if (engine != null && !isFinished && settings.memoryBytes > MemoryBudget.SMALLEST) {
-      LOG.warn("ringmerge goes on in 16 MiB: {}", why);
+      LOG.warn("ringmerge spills and lowers its budget to 16 MiB: {}", why);
       combineFresh();
       spillKept();
       settings.memoryBytes = MemoryBudget.SMALLEST;

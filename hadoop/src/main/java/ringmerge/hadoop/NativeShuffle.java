@@ -124,7 +124,8 @@ final class NativeShuffle {
 
   private void announce(Map<TaskAttemptID, MapOutputFile> files) throws IOException {
     if (files.size() != settings.maps) {
-      throw new IOException(files.size() + " of " + settings.maps + " maps left an output");
+      throw new IOException(
+          "found output files for only " + files.size() + " of " + settings.maps + " maps");
     }
     for (Map.Entry<TaskAttemptID, MapOutputFile> map : files.entrySet()) {
       Path file = context.getLocalFS().makeQualified(map.getValue().getOutputFile());
@@ -153,7 +154,7 @@ final class NativeShuffle {
   /** Frees the engine and sets the final counters. A second call does nothing. */
   void close() throws IOException {
     if (summary == null) {
-      summary = "the engine did not stop in order";
+      summary = "the engine did not shut down cleanly";
       engine.stop("the shuffle has been closed");
       counters.update(engine.takeTally());
       summary = timeline.summary(engine.takeTally(), Time.monotonicNow());

@@ -30,8 +30,8 @@ final class OrderCheck {
       previous = new BytesWritable();
     } else if (comparator.compare(
         previous.getBytes(), 0, previous.getLength(), bytes, offset, length) > 0) {
-      throw new Engine.UnsortedException("the engine's order is not that of "
-          + comparator.getClass().getName() + ", by which the merged records are not sorted: "
+      throw new Engine.UnsortedException("the engine's key order is not that of the comparator "
+          + comparator.getClass().getName() + ": "
           + show(previous.getBytes(), 0, previous.getLength()) + " comes before "
           + show(bytes, offset, length));
     }

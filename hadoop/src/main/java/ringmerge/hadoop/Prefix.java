@@ -37,8 +37,8 @@ final class Prefix implements Resumption {
       task.progress();
     }
     if (skipped.bytes != bytes || skipped.checksum.getValue() != checksum.getValue()) {
-      throw new IOException("its first records are not those that the reducer has been given,"
-          + " as when keys are out of order or a map that was run again wrote others");
+      throw new IOException("the refetched records differ from those that the reducer has"
+          + " received; keys are out of order, or a rerun map wrote different records");
     }
   }
 

@@ -65,7 +65,7 @@ final class ShuffleTls {
       keys = first(X509KeyManager.class, factory.getKeystoresFactory().getKeyManagers());
     } catch (GeneralSecurityException | IOException e) {
       close();
-      throw new DelegateException("the stores for TLS do not load: " + e);
+      throw new DelegateException("cannot load the TLS key store or trust store: " + e);
     }
   }
 
@@ -115,7 +115,7 @@ final class ShuffleTls {
     signature.initVerify(parse(parts[0]));
     signature.update(parts[1]);
     if (!signature.verify(parts[2])) {
-      throw new GeneralSecurityException("the server does not have its certificate's key");
+      throw new GeneralSecurityException("the server's signature does not match its certificate");
     }
   }
 

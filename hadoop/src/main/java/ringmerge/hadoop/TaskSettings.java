@@ -57,7 +57,7 @@ abstract class TaskSettings {
       throw new DelegateException("the job has opted out with " + NATIVE_ATTEMPTS + "=0");
     }
     if (attempt >= allowed) {
-      throw new DelegateException("this task has had " + attempt + " attempts already, and "
+      throw new DelegateException("this is the task's attempt " + (attempt + 1) + ", and "
           + NATIVE_ATTEMPTS + " is " + allowed);
     }
     return attempt + 1 == allowed

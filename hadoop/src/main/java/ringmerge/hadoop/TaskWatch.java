@@ -34,7 +34,7 @@ final class TaskWatch {
   private static final long PERIOD_MS = 500;
   /** Memory is checked more often, since it can outgrow the headroom within PERIOD_MS. */
   private static final long MEMORY_PERIOD_MS = 20;
-  private static final String TASK_OVER = "the task seemed to have ended";
+  private static final String TASK_OVER = "its task appeared to have ended";
   /** A stack trace of this depth may be truncated, and so lack the task's frame. */
   private static final int FRAMES_MAX = 1024;
 

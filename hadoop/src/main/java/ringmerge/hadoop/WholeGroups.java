@@ -107,10 +107,10 @@ final class WholeGroups implements BatchIterator.Source {
   Resumption after(Prefix given) {
     return (records, task) -> {
       if (isInsideGroup || given.bytes() != releasedBytes) {
-        throw new IOException("the reducer has been given part of a group that was combined");
+        throw new IOException("the reducer has received part of a combined group");
       }
       if (skipReleasedGroups(records, task) != releasedGroups) {
-        throw new IOException("its first groups are not those that the reducer has been given");
+        throw new IOException("the refetched groups differ from those that the reducer received");
       }
     };
   }

@@ -218,7 +218,7 @@ class ClusterTest {
     job.setNumReduceTasks(1);
     Result ours = run(job).assertTasks(0, 1);
     assertEquals(MAPS * Bulky.RECORDS, ours.count(TaskCounter.REDUCE_INPUT_RECORDS));
-    assertEquals(MAPS, LoopbackCluster.logLines("ringmerge goes on in 16 MiB").size());
+    assertEquals(MAPS, LoopbackCluster.logLines("lowers its budget to 16 MiB").size());
   }
 
   /** Holds so many MiB outside the heap while the NodeManager looks several times. */
