@@ -280,6 +280,15 @@ fn the_users_own_job_and_text_files_are_measured() {
 }
 
 #[test]
+fn the_cpu_time_includes_a_streaming_reducers_and_is_the_sum_of_its_parts() {
+    let report = Sandbox::new().report(&format!("bench {TINY} --repeat 3 --pipe cat"));
+    let parts = items(&report["results"][0]["cpu_parts"]);
+    assert!(parts.clone().any(|part| part["name"] == "pipe"));
+    let sum: f64 = parts.map(|part| number(&part["cpu_s"])).sum();
+    assert_eq!(sum, number(&report["results"][0]["cpu_s"]["median"]));
+}
+
+#[test]
 fn no_output_replaces_an_input_and_a_full_disk_does_not_lose_the_results() {
     let sandbox = Sandbox::new();
     sandbox.write("data", "b\na\n");
@@ -300,14 +309,15 @@ fn a_report_of_the_first_release_is_a_baseline_and_a_slowdown_can_fail() {
     let with_times = |wall_s: f64| {
         let mut baseline = released.clone();
         let runs = baseline["results"][0]["runs"].as_array_mut().unwrap();
-        runs.iter_mut().for_each(|run| run["wall_s"] = wall_s.into());
+        runs[0]["wall_s"] = wall_s.into();
+        *runs = vec![runs[0].clone(); 3];
         // As some editors save it.
         sandbox.write("before.json", &format!("\u{feff}{baseline:#}").replace('\n', "\r\n"));
     };
     let line =
-        format!("bench {TINY} --repeat 1 --memory 17m --baseline before.json --fail-if-slower");
+        format!("bench {TINY} --repeat 3 --memory 17m --baseline before.json --fail-if-slower");
 
-    with_times(1e4);
+    with_times(1e9);
     let change = &sandbox.report(&line)["results"][0]["change"];
     assert_eq!(change["verdict"], "faster");
     let memory =
@@ -322,7 +332,7 @@ fn a_report_of_the_first_release_is_a_baseline_and_a_slowdown_can_fail() {
         "{text}"
     );
     let same = format!("bench {TINY} --repeat 1 --baseline now.json --tolerance 1000 --format csv");
-    sandbox.exits(&same, 0);
+    assert!(sandbox.exits(&same, 0)[0].contains(",unclear,"));
 }
 
 #[test]

@@ -169,7 +169,7 @@ fn flatten(name: String, value: &Value, into: &mut BTreeMap<String, Value>) {
     }
 }
 
-/// Conditions that only one of the two reports has are left out.
+/// Conditions that only one of the two reports has are left out. Probes come last.
 fn changed_conditions(
     before: &BTreeMap<String, Value>,
     now: BTreeMap<String, Value>,
@@ -180,7 +180,10 @@ fn changed_conditions(
         let ratio = before.as_f64().zip(now.as_f64()).map(|(a, b)| (a / b).max(b / a));
         (!is_probe || ratio >= Some(PROBE_CHANGE_MIN)).then_some(Condition { name, before, now })
     };
-    now.into_iter().filter_map(changed).collect()
+    let is_visible = |condition: &Condition| matches!(condition.shown(), [a, b] if a != b);
+    let mut changed = Vec::from_iter(now.into_iter().filter_map(changed).filter(is_visible));
+    changed.sort_by_key(|condition| condition.name.starts_with("limits."));
+    changed
 }
 
 impl Condition {

@@ -28,6 +28,7 @@ impl Report {
         let point = if is_sweep { format!(", with {}", label(&best.swept)) } else { String::new() };
         let [(_, limit), advice] = best.verdict.conclusion();
         let headline = match &best.change {
+            _ if is_sweep && self.is_slower() => "The sweep is slower than its baseline".into(),
             _ if is_sweep => format!("Fastest: {}", self.ranking()),
             Some(change) => format!(
                 "Against the baseline, {}",
@@ -58,7 +59,7 @@ impl Report {
                         (table(&self.sweep_rows()))
                     }
                     (figure(&format!("Speed, run by run{point}"), &best.speed_chart())?)
-                    h2 { "One run" (point) }
+                    h2 { "The median run" (point) }
                     (lines(best.settings().into_iter().chain(best.figures())))
                     h2 { (best.loads_heading()) }
                     (best.loads())

@@ -12,7 +12,7 @@ use nix::time::ClockId;
 
 use super::limits::Limits;
 use super::machine::{self, Placement};
-use super::noise::Sample;
+use super::noise::{Sample, Spread};
 use super::report::{Measurement, Run};
 use super::subject::Subject;
 use super::sweep::Swept;
@@ -133,7 +133,8 @@ impl Trial<'_> {
             server_cpu_s: now.server_cpu_s - before.server_cpu_s,
             ..Figures::between(engine_before, &report.node, &self.point.limits)
         };
-        self.runs.push((Run::of(&report), figures));
+        let run = Run { cpu_s: figures.cpu_s + figures.pipe_cpu_s, ..Run::of(&report) };
+        self.runs.push((run, figures));
         self.peak_rss_bytes = self.peak_rss_bytes.and(Some(report.peak_rss_bytes));
         self.last = (report.node, now);
         Ok(self.runs.len())
@@ -182,6 +183,7 @@ impl Trial<'_> {
             bytes: bytes as f64,
             ..median_run.clone()
         };
+        let cpu_parts = figures.cpu_parts();
         let spread =
             |figure: fn(&Run) -> f64| Sample::of(runs.iter().map(|(run, _)| figure(run))).spread();
         Ok(Some(Measurement {
@@ -197,8 +199,11 @@ impl Trial<'_> {
             wall_s: times.spread(),
             noise: times.noise(),
             shuffle_s: spread(|run| run.shuffle_s),
-            cpu_s: spread(|run| run.cpu_s),
-            cpu_parts: figures.cpu_parts(),
+            cpu_s: Spread {
+                median: cpu_parts.iter().map(|part| part.cpu_s).sum(),
+                ..spread(|run| run.cpu_s)
+            },
+            cpu_parts,
             server_cpu_s: server.map(|_| median_run.server_cpu_s),
             other_cores,
             peak_rss_bytes: self.peak_rss_bytes,

@@ -81,6 +81,8 @@ pub enum Direction {
     Faster,
     Slower,
     Same,
+    /// There are too few runs, or the change is beyond the tolerance but within the noise.
+    Unclear,
 }
 
 /// How the times of one sample differ from those of another.
@@ -97,10 +99,12 @@ impl Difference {
     /// `tolerance` is the smallest relative change that counts. It allows for drift that is too slow to show as noise.
     pub fn between(before: &Sample, now: &Sample, tolerance: f64) -> Self {
         let (ratio, noise) = (now.median() / before.median(), before.noise() + now.noise());
-        let verdict = match 1.0 + noise.max(tolerance) {
-            limit if ratio > limit => Direction::Slower,
-            limit if ratio < 1.0 / limit => Direction::Faster,
-            _ => Direction::Same,
+        let verdict = match ratio.max(1.0 / ratio) - 1.0 {
+            _ if before.0.len().min(now.0.len()) < RUNS_MIN => Direction::Unclear,
+            change if change <= tolerance => Direction::Same,
+            change if change <= noise => Direction::Unclear,
+            _ if ratio > 1.0 => Direction::Slower,
+            _ => Direction::Faster,
         };
         Self { verdict, time_change: ratio - 1.0, noise }
     }
@@ -142,7 +146,9 @@ mod tests {
         assert_eq!(verdict([0.79, 0.8, 0.81], 0.1), Direction::Faster);
         assert_eq!(verdict([1.04, 1.05, 1.06], 0.1), Direction::Same);
         assert_eq!(verdict([1.04, 1.05, 1.06], 0.02), Direction::Slower);
-        assert_eq!(verdict([0.6, 0.8, 1.15], 0.1), Direction::Same);
+        assert_eq!(verdict([0.6, 0.8, 1.15], 0.1), Direction::Unclear);
+        let one_run = Difference::between(&Sample::of([1.0]), &Sample::of([2.0; 9]), 0.1);
+        assert_eq!(one_run.verdict, Direction::Unclear);
     }
 
     #[test]
@@ -152,7 +158,9 @@ mod tests {
             let mut sample = || Sample::of((0..runs).map(|_| 1.0 + rng.f64().powi(3)));
             let verdicts =
                 (0..1000).map(|_| Difference::between(&sample(), &sample(), 0.0).verdict);
-            let false_alarms = verdicts.filter(|&verdict| verdict != Direction::Same).count();
+            let false_alarms = verdicts
+                .filter(|&verdict| matches!(verdict, Direction::Faster | Direction::Slower))
+                .count();
             assert!(false_alarms < 100, "{runs} runs: {false_alarms}");
         }
     }

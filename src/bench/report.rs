@@ -62,8 +62,9 @@ pub struct Measurement {
     /// See [`Sample::noise`].
     pub noise: f64,
     pub shuffle_s: Spread,
+    /// It includes a Streaming reducer's. Its `median` is that of the run with the median time.
     pub cpu_s: Spread,
-    /// All CPU time of the median run, the largest part first.
+    /// The parts of that median, the largest part first.
     pub cpu_parts: Vec<CpuPart>,
     /// The CPU time of the local server process in the median run. The other CPU figures exclude it.
     pub server_cpu_s: Option<f64>,
@@ -141,10 +142,16 @@ impl Measurement {
         if let failures @ 1.. = self.runs.iter().map(|run| run.fetch_failures).sum::<u64>() {
             notes.push(format!("fetches that failed and were tried again: {failures}"));
         }
+        let mut conditions = self.change.iter().flat_map(|change| &change.conditions);
+        if conditions.any(|it| it.name.starts_with("workload.") || it.name == "reducer") {
+            notes.push(
+                "the baseline measured other work, so only the time per byte is compared".into(),
+            );
+        }
         let fewest_runs =
             self.change.as_ref().map(|change| change.baseline.runs.len().min(self.runs.len()));
         if fewest_runs.is_some_and(|runs| runs < RUNS_MIN) {
-            notes.push("there are too few runs to tell a change from noise".into());
+            notes.push(format!("a verdict needs at least {RUNS_MIN} runs on each side"));
         } else if self.noise > tolerance {
             let percent = 100.0 * self.noise;
             notes.push(format!(
@@ -185,9 +192,7 @@ impl Report {
         let best = results[0];
         results.retain(|other| {
             let [before, now] = [best, other].map(Measurement::times_for_each_byte);
-            best.runs.len().min(other.runs.len()) < RUNS_MIN
-                || Difference::between(&before, &now, self.call.tolerance).verdict
-                    != Direction::Slower
+            Difference::between(&before, &now, self.call.tolerance).verdict != Direction::Slower
         });
         results
     }

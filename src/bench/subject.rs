@@ -57,7 +57,7 @@ impl Subject {
         let shape = Shape {
             name: "job".into(),
             source: Some(plan.job.dir.display().to_string()),
-            records: format!("{} keys", plan.records.key),
+            records: format!("records with {} keys", plan.records.key),
             bytes: bytes.unwrap_or(UNKNOWN_BYTES),
             maps: plan.job.maps.list.len() as u32,
             partitions: plan.partitions.numbers().len() as u32,

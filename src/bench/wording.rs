@@ -96,7 +96,7 @@ impl Report {
                 format!("unknown; ranking needs at least {RUNS_MIN} runs of each point")
             }
             None => format!(
-                "none stands out; within the noise or {:.0}% of each other are {}",
+                "a tie, within the noise or {:.0}%, between {}",
                 100.0 * self.call.tolerance,
                 labels.join("; ")
             ),
@@ -120,8 +120,9 @@ impl Report {
             lines.push(("Changed", "nothing in the machine or the settings".into()));
         }
         for result in &self.results {
+            lines.extend((!result.swept.is_empty()).then(|| ("Point", label(&result.swept))));
             let Some(change) = &result.change else {
-                lines.push(("Baseline", format!("no result for {}", label(&result.swept))));
+                lines.push(("Baseline", "it has no result for this point".into()));
                 continue;
             };
             lines.push(("Baseline", result.comparison(change)));
@@ -238,7 +239,7 @@ impl Measurement {
             format!(" with {}", label(&self.swept))
         };
         format!(
-            "Time that each resource needs at full speed, of {:.3} s{point}:",
+            "Time that each resource needs at full speed, and its share of the {:.3} s run{point}:",
             self.wall_s.median
         )
     }
@@ -250,7 +251,11 @@ impl Measurement {
             format!("time {:.3} -> {:.3} s", baseline.wall_s.median, self.wall_s.median),
             format!("CPU {:.2} -> {:.2} s", baseline.cpu_s.median, self.cpu_s.median),
         ];
-        let mib = |bytes: u64| bytes.div_ceil(1 << 20);
+        let mib = |bytes: u64| (bytes as f64 / f64::from(1 << 20)).round();
+        if baseline.bytes != self.bytes {
+            let speeds = [baseline.bytes_per_s, self.bytes_per_s].map(show_rate);
+            parts.insert(1, format!("speed {}", speeds.join(" -> ")));
+        }
         let resident = baseline.peak_rss_bytes.zip(self.peak_rss_bytes);
         parts.extend(
             resident.map(|(before, now)| format!("resident {} -> {} MiB", mib(before), mib(now))),
@@ -265,17 +270,13 @@ impl Measurement {
             Direction::Faster => "faster",
             Direction::Slower => "slower",
             Direction::Same => "same",
-        };
-        let point = if self.swept.is_empty() {
-            String::new()
-        } else {
-            format!(" with {}", label(&self.swept))
+            Direction::Unclear => "unclear",
         };
         let unit = if change.baseline.bytes == self.bytes { "" } else { " for each byte" };
         let [time_change, noise, tolerance] =
             [time_change, noise, tolerance].map(|share| 100.0 * share);
         format!(
-            "{verdict}{point}: {time_change:+.1}% in time{unit}; noise ±{noise:.1}%, tolerance {tolerance:.0}%"
+            "{verdict}: {time_change:+.1}% in time{unit}; noise ±{noise:.1}%, tolerance {tolerance:.0}%"
         )
     }
 }
@@ -287,7 +288,7 @@ impl Verdict {
             Some(resource) => {
                 format!("the {}, at {percent:.0}% of capacity over the whole run", resource.name())
             }
-            None => "none is near its capacity: the stages spend the run waiting".into(),
+            None => "none; no resource is busy for half of the run".into(),
         };
         [("Limit", limit), ("Try", self.advice.clone())]
     }

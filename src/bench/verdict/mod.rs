@@ -141,7 +141,7 @@ impl Figures {
         let stages = stages.map(|(name, stage)| (name, self.stage_s(stage)));
         let stages_s = stages.iter().map(|(_, cpu_s)| cpu_s).sum::<f64>();
         let others = [
-            (if self.is_sort { "lines" } else { "reducer" }, (self.cpu_s - stages_s).max(0.0)),
+            (if self.is_sort { "lines" } else { "other" }, (self.cpu_s - stages_s).max(0.0)),
             ("pipe", self.pipe_cpu_s),
         ];
         let parts = stages.into_iter().chain(others).filter(|(_, cpu_s)| *cpu_s > 0.0);
@@ -243,8 +243,8 @@ impl Figures {
 
     fn advice(&self, bottleneck: Option<Resource>) -> String {
         let compress = match (self.shuffle_bytes >= self.bytes, self.is_generated) {
-            (true, true) => ", or compress the map outputs (--codec lz4)",
-            (true, false) => ", or compress the map outputs",
+            (true, true) => ", or compressed map outputs (--codec lz4)",
+            (true, false) => ", or compressed map outputs",
             (false, _) => "",
         };
         let partitions = if self.is_generated { "--partitions" } else { "partitions" };

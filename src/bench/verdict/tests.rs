@@ -124,5 +124,5 @@ fn cpu_parts_add_up_although_the_reducers_thread_counts_elapsed_time() {
     let stage_cpu_s = vec![(StageName::Fetch, 0.5), (StageName::Reducer, 9.0)];
     let parts = Figures { stage_cpu_s, pipe_cpu_s: 7.0, ..idle() }.cpu_parts();
     let parts = Vec::from_iter(parts.iter().map(|part| (part.name, part.cpu_s)));
-    assert_eq!(parts, [("pipe", 7.0), ("reducer", 1.5), ("fetch", 0.5)]);
+    assert_eq!(parts, [("pipe", 7.0), ("other", 1.5), ("fetch", 0.5)]);
 }

@@ -95,6 +95,9 @@ fn check_counterparts(baseline: &Baseline, variants: &[Variant], is_gate: bool) 
     let points = variants.iter().map(|variant| &variant.swept);
     let missing = Vec::from_iter(points.filter(|swept| baseline.counterpart(swept).is_none()));
     match missing.first() {
+        Some(swept) if swept.is_empty() => {
+            Err(usage!("--baseline is a sweep; use the same --sweep flags as the baseline"))
+        }
         Some(swept) if is_gate || missing.len() == variants.len() => Err(usage!(
             "--baseline has no result for \"{}\"; use the same --sweep flags as the baseline",
             label(swept)
