@@ -79,7 +79,7 @@ final class KeyOrder {
     fieldSeparator = conf.get(MRJobConfig.MAP_OUTPUT_KEY_FIELD_SEPARATOR, "\t").getBytes(UTF_8);
   }
 
-  static KeyOrder of(JobConf conf) {
+  static KeyOrder of(JobConf conf, TaskKind kind) {
     Class<?> key = conf.getMapOutputKeyClass();
     Object serialization = new SerializationFactory(conf).getSerialization(key);
     boolean isWritable =
@@ -88,8 +88,10 @@ final class KeyOrder {
     // the key class must not apply to a job that sorts it differently.
     String ofClass = DECLARED + "." + conf.getTrimmed(MRJobConfig.KEY_COMPARATOR, key.getName());
     for (String setting : new String[] {DECLARED, ofClass}) {
-      if (!conf.getTrimmed(setting, "").isEmpty()) {
-        return new KeyOrder(conf.getTrimmed(setting), Basis.DECLARED, setting, conf);
+      String declared = conf.getTrimmed(setting, "");
+      // A map cannot restart within its attempt, so it does not trust a declared native order.
+      if (kind == TaskKind.MAP ? declared.equals(JAVA) : !declared.isEmpty()) {
+        return new KeyOrder(declared, Basis.DECLARED, setting, conf);
       }
     }
     Class<?> comparator = conf.getOutputKeyComparator().getClass();

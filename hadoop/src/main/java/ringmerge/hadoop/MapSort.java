@@ -211,16 +211,22 @@ final class MapSort<K, V> implements Closeable {
     long leastBytes = last.bytes + 2 * last.records;
     output.write(last.read(), leastBytes);
     close();
-    String summary = "sorted in Java";
+    String summary = "sorted in Java, without the engine";
     if (engine != null) {
       counter(TaskCounter.SPILLED_RECORDS).increment(engine.spilledRecords);
       summary = "spilled " + Timeline.size(engine.scratchBytesWritten) + " to scratch; peak memory "
           + Timeline.size(engine.peakMemoryBytes)
           + (engine.fallbacks.isEmpty() ? "" : "; " + engine.fallbacks);
     }
-    LOG.info("ringmerge summary: wrote the output {} ms after the mapper; ran the combiner on {}"
-        + " buffers; merged {} segments in Java; {}", Time.monotonicNow() - startedMs, combines,
-        output.spilledSegments(), summary);
+    if (combines > 0) {
+      summary += "; combiner runs: " + combines;
+    }
+    if (output.spilledSegments() > 0) {
+      summary += "; segments spilled in Hadoop's format: " + output.spilledSegments();
+    }
+    LOG.info("ringmerge summary: {} records; sort ended {} ms after the mapper; {}",
+        counter(TaskCounter.MAP_OUTPUT_RECORDS).getValue(), Time.monotonicNow() - startedMs,
+        summary);
   }
 
   /** Frees the engine and deletes the spills. Any thread may call this. */

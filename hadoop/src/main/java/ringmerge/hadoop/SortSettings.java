@@ -61,8 +61,7 @@ class SortSettings extends TaskSettings {
         ? ReflectionUtils.newInstance(conf.getMapOutputCompressorClass(DefaultCodec.class), conf)
         : null;
     keyBytesMax = order.name.equals("key-fields") ? FIELDS_KEY_BYTES_MAX : KEY_BYTES_MAX;
-    // A map cannot restart within its attempt, so it does not trust a declared order.
-    if (order.basis == KeyOrder.Basis.JAVA || order.basis == KeyOrder.Basis.DECLARED) {
+    if (order.basis == KeyOrder.Basis.JAVA) {
       comparator = newJobComparator();
     }
   }

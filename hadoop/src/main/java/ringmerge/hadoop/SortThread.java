@@ -114,7 +114,7 @@ final class SortThread implements TaskWatch.Watched {
         }
         String hint = failure instanceof Engine.UnsortedException && settings.comparator != null
             ? "; " + settings.comparator.contradiction() : "";
-        throw new IOException("ringmerge could not sort this map's output: " + failure + hint
+        throw new IOException("sorting or combining this map's output failed: " + failure + hint
             + settings.nextAttempt, failure);
       });
     } catch (RejectedExecutionException e) {

@@ -34,7 +34,7 @@ abstract class TaskSettings {
   TaskSettings(JobConf conf, TaskKind kind, TaskAttemptID attempt, boolean isLocal)
       throws DelegateException {
     nextAttempt = admitAttempt(conf, attempt.getId() % ATTEMPTS_OF_ONE_MASTER, kind);
-    order = KeyOrder.of(conf);
+    order = KeyOrder.of(conf, kind);
     budget = MemoryBudget.of(conf, kind, isLocal);
     memoryBytes = budget.bytes;
     // Use only the task's vcores: the worker's other cores belong to other containers.

@@ -158,7 +158,8 @@ class ClusterTest {
     run(jobs.secondarySort(cluster.plugin(COLLECTOR, "ringmerge.key.order=java")))
         .assertTasks(REDUCES, 0).assertSame(stock);
     assertEquals("raw",
-        KeyOrder.of(new JobConf(jobs.secondarySort(local()).getConfiguration())).name);
+        KeyOrder.of(new JobConf(jobs.secondarySort(local()).getConfiguration()), TaskKind.REDUCE)
+            .name);
   }
 
   @Test

@@ -209,6 +209,13 @@ class CollectorTest {
     assertTrue(ours.counter(TaskCounter.SPILLED_RECORDS) > records);
   }
 
+  @ParameterizedTest
+  @CsvSource({"text,false", "txt,false", "java,true"})
+  void mapIgnoresDeclaredNativeOrders(String order, boolean usesJava) throws Exception {
+    set("ringmerge.key.order=" + order);
+    assertEquals(usesJava, new SortSettings(newMap(0).context).comparator != null);
+  }
+
   @Test
   void knownKeyThatSortsInAnotherWayIsLeftToItsComparator() throws Exception {
     keys = random -> {

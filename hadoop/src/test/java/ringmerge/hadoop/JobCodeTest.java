@@ -208,11 +208,11 @@ class JobCodeTest extends ShuffleFixture {
   void orderOfOneClassIsNotTakenForJobWithAnotherComparator() throws Exception {
     String ofText = KeyOrder.DECLARED + "." + Text.class.getName();
     write(WORDS, ofText + "=raw");
-    assertEquals(ofText, KeyOrder.of(conf).declaredBy);
+    assertEquals(ofText, KeyOrder.of(conf, TaskKind.REDUCE).declaredBy);
     conf.setOutputKeyComparatorClass(Caseless.class);
-    assertEquals("java", KeyOrder.of(conf).name);
+    assertEquals("java", KeyOrder.of(conf, TaskKind.REDUCE).name);
     conf.set(KeyOrder.DECLARED + "." + Caseless.class.getName(), "text");
-    assertEquals("text", KeyOrder.of(conf).name);
+    assertEquals("text", KeyOrder.of(conf, TaskKind.REDUCE).name);
   }
 
   @Test
