@@ -12,9 +12,8 @@ use indicatif::HumanCount;
 use ringmerge::format::{IndexEntry, Writable};
 use ringmerge::job::error::{Stdout, Usage, usage};
 use ringmerge::job::interrupt::Interrupt;
-use ringmerge::job::scan::{self, SegmentReader};
 use ringmerge::job::units::{show_bytes, show_count};
-use ringmerge::job::{self, JobDir, Overrides, Properties, RecordFormat};
+use ringmerge::job::{self, JobDir, Overrides, Properties, RecordFormat, scan};
 use ringmerge::serve::MapFiles;
 
 use crate::{exit, stdio};
@@ -72,7 +71,6 @@ struct Survey<'a> {
     args: &'a Args,
     /// The records' format, or the reason that they cannot be read.
     format: Result<RecordFormat>,
-    reader: Option<SegmentReader>,
     /// Set when records are printed.
     value_type: Option<Writable>,
     /// Empty until the number of partitions is known.
@@ -92,9 +90,7 @@ pub fn run(args: Args, interrupt: &Interrupt) -> Result<()> {
     };
     let partitions = vec![Sizes::default(); subject.partitions.unwrap_or(0) as usize];
     let out = BufWriter::with_capacity(256 << 10, stdio::stdout());
-    let readable = format.as_ref().ok().filter(|_| !args.sizes);
-    let reader = readable.map(SegmentReader::new).transpose()?;
-    let mut survey = Survey { args: &args, format, reader, value_type, partitions, out };
+    let mut survey = Survey { args: &args, format, value_type, partitions, out };
 
     if subject.is_unproven {
         exit::warn(
@@ -191,9 +187,8 @@ impl Survey<'_> {
         let mut sizes = Sizes::default();
         for (partition, entry) in entries.into_iter().enumerate() {
             if self.args.partition.is_none_or(|wanted| wanted as usize == partition) {
-                let records = self
-                    .segment(&file, &files.data, entry)
-                    .with_context(|| format!("partition {partition}"))?;
+                let records =
+                    self.segment(&file, entry).with_context(|| format!("partition {partition}"))?;
                 self.partitions[partition].add(entry, records);
                 sizes.add(entry, records);
             }
@@ -202,30 +197,30 @@ impl Survey<'_> {
     }
 
     /// Returns the number of records that were read.
-    fn segment(&mut self, file: &File, path: &Path, entry: IndexEntry) -> Result<u64> {
+    fn segment(&mut self, file: &File, entry: IndexEntry) -> Result<u64> {
         if self.args.sizes {
             return Ok(0);
         }
         scan::verify_checksum(file, entry)?;
-        let (Ok(format), Some(reader)) = (&self.format, &self.reader) else {
+        let Ok(format) = &self.format else {
             return Ok(0);
         };
         let mut line = Vec::new();
-        reader.read(path, entry, |record| {
+        scan::read_records(file, entry, format, |key, value| {
             let Some(value_type) = self.value_type else {
                 return Ok(());
             };
             line.clear();
-            format.key.print(record.key, &mut line)?;
+            format.key.print(key, &mut line)?;
             line.push(b'\t');
-            value_type.print(record.value, &mut line)?;
+            value_type.print(value, &mut line)?;
             line.push(b'\n');
             self.out.write_all(&line).context(Stdout)
         })
     }
 
     fn print(&mut self, title: &str, maps: &[(String, Sizes)], damaged: usize) -> io::Result<()> {
-        let counted = self.reader.is_some();
+        let counted = self.format.is_ok() && !self.args.sizes;
         let out = &mut self.out;
         let (map_count, partition_count) =
             ((maps.len() + damaged) as u64, self.partitions.len() as u64);
@@ -254,6 +249,9 @@ impl Survey<'_> {
         let verified = match &self.format {
             _ if damaged > 0 => return Ok(()),
             _ if self.args.sizes => "the indices only".into(),
+            Ok(format) if format.sort.by_fields => {
+                "checksums and records, but not their order: key fields are no total order".into()
+            }
             Ok(_) => "checksums, records and their order".into(),
             Err(error) => format!("checksums only: {error}"),
         };
