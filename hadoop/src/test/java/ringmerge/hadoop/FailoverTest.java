@@ -102,7 +102,7 @@ class FailoverTest extends ShuffleFixture {
     read(merged, 1);
     stopEngine();
     writeMap(0, writer -> writer.add(new Text("k0"), new Text("other")));
-    assertFails(() -> read(merged, Integer.MAX_VALUE), "not those that the reducer has been given");
+    assertFails(() -> read(merged, Integer.MAX_VALUE), "the refetched records differ");
     assertThrows(IOException.class, merged::next);
     assertThrows(UncheckedIOException.class, shuffle::close);
   }
