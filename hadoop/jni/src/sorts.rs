@@ -75,7 +75,8 @@ impl Sorts {
         if self.slots[slot].is_none() {
             self.slots[slot] = Some(self.new_sort()?);
         }
-        match self.slots[slot].as_mut().expect("the sort has started") {
+        let [sort, other] = self.slots.get_disjoint_mut([slot, 1 - slot])?;
+        match sort.as_mut().expect("the sort has started") {
             Sort::Filling(sorter) => {
                 for (key, value) in records(&mut self.pushed) {
                     let (partition, key) = self.keys.encode(key)?;
@@ -90,8 +91,15 @@ impl Sorts {
                     }
                     writer.finish_async().await
                 };
+                // This sort may be waiting for memory that the other has to spill.
+                let other_merges = async {
+                    match other {
+                        Some(Sort::Merging { groups, .. }) => run_merges(groups).await,
+                        _ => pending().await,
+                    }
+                };
                 // Poll the merges first: if the sort fails, their error has the root cause.
-                block_on(run_merges(groups).or(write))?;
+                block_on(run_merges(groups).or(other_merges).or(write))?;
                 *batches += 1;
             }
             Sort::Reading { .. } => unreachable!("Java reads a sort to its end"),
