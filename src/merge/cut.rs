@@ -59,6 +59,9 @@ pub(super) struct Frontier {
     /// The last milestone passed for the next slab, and the bytes passed since the last cut.
     passed: Option<Milestone>,
     passed_bytes: u64,
+    /// The bytes passed in the current streak, and in the one before. A *streak* is consecutive
+    /// milestones of one input.
+    streak_bytes: [u64; 2],
     horizon: Option<Arc<Horizon>>,
     stride_bytes: u64,
     rules: Arc<Rules>,
@@ -76,8 +79,11 @@ struct Input {
     to: Boundary,
     /// The next stride. First strides differ, so that similar inputs do not advance in lockstep.
     stride_bytes: u64,
-    /// The bytes that this input gave to the last slab, or is expected to give to the next.
-    recent_bytes: u64,
+    /// The bytes that this input gave to the last slab, and has given to the next. Both leave out
+    /// the repeats of a key, which say nothing about the keys that follow.
+    given_bytes: [u64; 2],
+    /// The position that this input will reach in its next streak, if that is like the others'.
+    expected: u64,
     /// Scales strides, which count records at full size, to blocks that hold only [a
     /// part](Block::scale_shift) of each record.
     scale_shift: u32,
@@ -102,7 +108,8 @@ impl Frontier {
                 from: 0..0,
                 to: 0..0,
                 stride_bytes: stride_bytes * number / count,
-                recent_bytes: 0,
+                given_bytes: [0; 2],
+                expected: 0,
             };
             input.exchange(stride_bytes, None);
             input
@@ -117,6 +124,7 @@ impl Frontier {
             unplaced,
             passed,
             passed_bytes: 0,
+            streak_bytes: [0; 2],
             horizon,
             stride_bytes,
             rules,
@@ -135,7 +143,7 @@ impl Frontier {
         while self.passed_bytes < slab_bytes {
             while let Some(&index) = self.unplaced.last() {
                 if !self.place(index, cx.waker())? {
-                    self.load_successors(index);
+                    self.load_successors(slab_bytes);
                     let Input { blocks, status, is_starting, .. } = &self.inputs[index];
                     let is_held_up =
                         matches!(status, Status::OutOfRoom | Status::Paused) || *is_starting;
@@ -156,16 +164,15 @@ impl Frontier {
         Poll::Ready(Ok(self.cut()))
     }
 
-    /// While the cut waits for `awaited`, has other threads load as many bytes of the inputs that
-    /// come next as `awaited` has recently given. Otherwise a key with many records in each input
-    /// would be decoded by one thread at a time.
-    fn load_successors(&mut self, awaited: usize) {
-        let Input { from, to, recent_bytes, .. } = &self.inputs[awaited];
-        let given_bytes = to.start - from.start + recent_bytes;
+    /// While the cut waits for one input, has other threads load the inputs that come next, as far
+    /// as recent streaks have gone. Otherwise a key with many records in each input would be decoded
+    /// by one thread at a time. A block that is loaded too early takes room from the others.
+    fn load_successors(&mut self, slab_bytes: u64) {
+        let streak_bytes = self.streak_bytes[0].max(self.streak_bytes[1]).min(slab_bytes / 2);
         for index in self.milestones.near_least(2 * self.rules.limits.threads - 1) {
             let input = &mut self.inputs[index];
-            if input.status != Status::Ended && input.recent_bytes < given_bytes {
-                input.recent_bytes = given_bytes;
+            if input.status != Status::Ended && input.expected < input.to.start + streak_bytes {
+                input.expected = input.to.start + streak_bytes;
                 input.exchange(self.stride_bytes, None);
             }
         }
@@ -205,7 +212,16 @@ impl Frontier {
         if let Some(key) = greater_key {
             return Err(find_disorder(&input.blocks, input.to.start, key, order));
         }
-        self.passed_bytes += (milestone.end - input.to.start) << milestone.block.scale_shift();
+        let bytes = milestone.end - input.to.start;
+        let streak = self.passed.as_ref().filter(|before| before.input == milestone.input);
+        if streak.is_none_or(|before| before.key() != milestone.key()) {
+            input.given_bytes[1] += bytes;
+        }
+        if self.passed.is_some() && streak.is_none() {
+            self.streak_bytes = [0, self.streak_bytes[0]];
+        }
+        self.streak_bytes[0] += bytes;
+        self.passed_bytes += bytes << milestone.block.scale_shift();
         input.to = milestone.end..milestone.end;
         self.unplaced.push(milestone.input);
         self.passed = Some(milestone);
@@ -221,7 +237,7 @@ impl Frontier {
             let input = &mut self.inputs[index];
             let (first, to) = (blocks.len(), input.to.clone());
             let from = std::mem::replace(&mut input.from, to.clone());
-            (input.recent_bytes, input.is_starting) = (to.start - from.start, false);
+            (input.given_bytes, input.is_starting) = ([input.given_bytes[1], 0], false);
             if from.start < to.end {
                 let passed =
                     input.blocks.iter().take_while(|block| block.end() <= to.start).count();
@@ -250,9 +266,8 @@ impl Input {
             return 1;
         }
         let stride_bytes = (stride_bytes >> self.scale_shift).max(1);
-        self.to.start
-            + stride_bytes
-            + 2 * stride_bytes.max(self.recent_bytes).max(self.to.start - self.from.start)
+        let slab_bytes = self.given_bytes.into_iter().fold(stride_bytes, u64::max);
+        (self.to.start + stride_bytes + 2 * slab_bytes).max(self.expected)
     }
 
     fn exchange(&mut self, stride_bytes: u64, reader: Option<&Waker>) {
@@ -261,5 +276,52 @@ impl Input {
         if let Some(last) = self.blocks.last() {
             (self.loaded, self.scale_shift) = (last.end(), last.scale_shift());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::{block_on, poll_once};
+
+    use super::*;
+    use crate::kernel::Order;
+    use crate::memory::Limits;
+
+    const BLOCK_BYTES: u64 = 16 << 10;
+    const SLAB_BYTES: u64 = 256 << 10;
+    /// Each input starts with this many bytes of one key.
+    const HOT_BYTES: u64 = 1 << 20;
+
+    /// The block of input `map` at the position `start`, in records of 16 bytes.
+    fn block(map: u32, start: u64) -> Arc<Block> {
+        let record =
+            |at: u64| [&[8, 6][..], &at.max(HOT_BYTES - 1).to_be_bytes(), &[0; 6]].concat();
+        let mut bytes = (start..start + BLOCK_BYTES).step_by(16).flat_map(record).collect();
+        let (block, _) = Block::split_off(&mut bytes, Some(map), usize::MAX, 8, 8).unwrap();
+        Arc::new(Block { start, ..block })
+    }
+
+    #[test]
+    fn a_key_with_many_records_makes_no_input_load_far_beyond_it() {
+        let limits = Limits::new(64 << 20, 1, 2, Some(64 << 10), 128).unwrap();
+        let inlets = Vec::from_iter((0..16).map(|_| Inlet::new(false)));
+        let rules = Arc::new(Rules::new(&Order::raw(), limits));
+        let mut frontier = Frontier::new(inlets.clone(), SLAB_BYTES, rules);
+        let (mut loaded, mut cut_bytes) = ([0; 16], 0);
+        while cut_bytes < 15 * HOT_BYTES {
+            for ((map, inlet), loaded) in (0..).zip(&inlets).zip(&mut loaded) {
+                while block_on(poll_once(inlet.demand(*loaded))).is_some() {
+                    inlet.push([block(map, *loaded)].into_iter(), Status::Flowing);
+                    *loaded += BLOCK_BYTES;
+                }
+            }
+            let cx = &mut Context::from_waker(Waker::noop());
+            if let Poll::Ready(slab) = frontier.poll_cut(cx, SLAB_BYTES, true) {
+                cut_bytes += slab.unwrap().unwrap().size_bytes;
+            }
+        }
+        let beyond_bytes =
+            loaded.iter().map(|loaded| loaded.saturating_sub(HOT_BYTES)).sum::<u64>();
+        assert!(beyond_bytes <= 16 * 8 * BLOCK_BYTES, "{loaded:?}");
     }
 }
