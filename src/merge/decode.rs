@@ -40,9 +40,6 @@ struct Decoding {
     input: Bytes,
     output_bytes: usize,
     staging_bytes: usize,
-    /// LZ4 reads back what it has just written, and so stalls on each cache line that another core
-    /// has read. Zeroing the buffer first takes ownership of all its lines at once.
-    zeroes_output: bool,
 }
 
 impl Plain {
@@ -70,7 +67,6 @@ impl Plain {
                 input: Bytes::new(),
                 output_bytes: codec.output_bytes(buffer_bytes),
                 staging_bytes: codec.staging_bytes(buffer_bytes),
-                zeroes_output: codec == Codec::Lz4 && rules.limits.threads > 1,
             }))
         };
         let decoding = codec.map(decoding).transpose()?;
@@ -123,15 +119,11 @@ impl Plain {
         let Some(decoding) = &mut self.decoding else {
             return next_page(&mut self.reader, &self.meter).await;
         };
-        let Decoding { decoder, input, output_bytes, staging_bytes, zeroes_output } =
-            &mut **decoding;
+        let Decoding { decoder, input, output_bytes, staging_bytes } = &mut **decoding;
         let mut staging = self.window.buffers.take(*staging_bytes);
         loop {
             let permit = self.window.decoders.acquire().await;
             let (mut output, mut unread) = (self.window.buffers.take(*output_bytes), &input[..]);
-            if *zeroes_output && !unread.is_empty() {
-                output.fill(0);
-            }
             let len = decoder.decode(&mut unread, &mut staging, &mut output);
             input.advance(input.len() - unread.len());
             if let len @ 1.. = len.map_err(malformed(self.map))? {
