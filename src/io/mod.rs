@@ -30,6 +30,6 @@ pub(crate) use ring::DiskRing;
 pub(crate) use scratch::{Scratch, Unusable};
 pub(crate) use spool::{Keep, Spool};
 #[cfg(feature = "net")]
-pub(crate) use stream::{PageRequests, Stream};
+pub(crate) use stream::{Given, PageRequests, Stream, Tap};
 #[cfg(feature = "net")]
 pub(crate) use tls::{Duplex, Tls};

@@ -220,6 +220,11 @@ impl Reader {
             let page = range.accept(page)?;
             self.ahead = (self.pieces.len() - usize::from(self.pieces[0].len() == 0), 0);
             page.freeze()
+        } else if let Some(Piece::Stream(stream)) = self.pieces.front_mut()
+            && self.reads.is_empty()
+            && let Some(page) = stream.read_if_arrived(lend(&self.pool))
+        {
+            page.freeze()
         } else {
             self.read_ahead();
             match self.pieces.front_mut() {
@@ -289,6 +294,8 @@ impl Reader {
                     );
                     is_last
                 }
+                // The kernel reads ahead, and a request in flight would keep the tap from being used.
+                Piece::Stream(stream) if !self.reads.is_empty() && stream.has_tap() => return,
                 Piece::Stream(stream) => {
                     let (reply, is_last) = stream.request(index, new_page());
                     self.reads.push_back(reply);

@@ -103,6 +103,7 @@ fn events() -> impl Iterator<Item = String> {
         "stage: a server limits its connections",
         "a file is merged in place",
         "a file or a connection is read in one pass",
+        "a merge reads its connection itself",
         "a connection is resumed",
         "a connection is closed while it is idle",
         "a connection is reused",

@@ -4,15 +4,18 @@ use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
+use parking_lot::Mutex;
 
 use super::data::Segment;
 use super::world::{Actor, World};
 use crate::fetch::shuffle::network::{Network, Socket};
 use crate::fetch::shuffle::pool::Pool;
 use crate::format::shuffle::{self, MapHeader, REQUEST_LINE_MAX};
+use crate::io::Tap;
 use crate::memory::Page;
 
 pub const SECRET: &[u8] = b"simulated secret";
@@ -295,10 +298,11 @@ impl Network for Rc<Cluster> {
         }
         self.open_sockets.set(self.open_sockets.get() + 1);
         let loses_packets = self.hosts.borrow()[host].loses_packets;
+        let reply = self.reply(str::from_utf8(&request).unwrap(), mishap, sickness.is_some());
         Ok(Connection {
             loses_packets,
             cluster: Rc::clone(self),
-            reply: self.reply(str::from_utf8(&request).unwrap(), mishap, sickness.is_some()).into(),
+            reply: Arc::new(Mutex::new(reply.into())),
             latency_us,
             _place: place,
             idle_for_max,
@@ -317,11 +321,12 @@ impl Network for Rc<Cluster> {
         connection.hangs_for = mishap.is_some_and(Mishap::hangs).then_some(timeout);
         if mishap == Some(Mishap::Refused) {
             self.world.census.note("a kept connection has been closed");
-            connection.reply.clear();
+            connection.reply.lock().clear();
         } else {
             self.world.census.note("a connection is reused");
             self.note(host, mishap);
-            connection.reply = self.reply(str::from_utf8(request).unwrap(), mishap, false).into();
+            *connection.reply.lock() =
+                self.reply(str::from_utf8(request).unwrap(), mishap, false).into();
         }
         Some(connection)
     }
@@ -351,7 +356,7 @@ impl Network for Rc<Cluster> {
 
 pub struct Connection {
     cluster: Rc<Cluster>,
-    reply: Bytes,
+    reply: Arc<Mutex<Bytes>>,
     latency_us: usize,
     /// Set if the server hangs after its reply instead of closing: the time until a read times out.
     hangs_for: Option<Duration>,
@@ -376,16 +381,27 @@ impl Socket for Connection {
             return (page, Ok(()));
         }
         world.sleep_up_to(self.latency_us).await;
-        if let Some(timeout) = self.hangs_for.filter(|_| self.reply.is_empty()) {
+        if let Some(timeout) = self.hangs_for.filter(|_| self.reply.lock().is_empty()) {
             world.sleep(timeout).await;
             return (page, Err(io::ErrorKind::TimedOut.into()));
         }
         let limit_bytes = if world.one_in(4) { world.pick(1..=limit_bytes) } else { limit_bytes };
-        let len = limit_bytes.min(self.reply.len());
-        page.fill_from(&mut &self.reply[..len]);
-        self.reply.advance(len);
+        page.fill_from(&mut &take(&self.reply, limit_bytes)[..]);
         self.read_at = self.read_at.map(|_| world.now());
         (page, Ok(()))
+    }
+
+    fn tap(&self) -> Option<Tap> {
+        let (world, reply) = (&self.cluster.world, Arc::clone(&self.reply));
+        let rng = Mutex::new(fastrand::Rng::with_seed(world.pick(..) as u64));
+        let tap = move |buffer: &mut [u8]| {
+            let rng = &mut *rng.lock();
+            let arrived_bytes = [0, rng.usize(..buffer.len()), buffer.len()][rng.usize(..3)];
+            let bytes = take(&reply, arrived_bytes);
+            buffer[..bytes.len()].copy_from_slice(&bytes);
+            bytes.len()
+        };
+        (!world.one_in(4)).then(|| Box::new(tap) as Tap)
     }
 
     fn has_lost_packets(&self) -> bool {
@@ -397,8 +413,15 @@ impl Socket for Connection {
     }
 }
 
+fn take(reply: &Mutex<Bytes>, limit_bytes: usize) -> Bytes {
+    let mut reply = reply.lock();
+    let len = limit_bytes.min(reply.len());
+    reply.split_to(len)
+}
+
 impl Drop for Connection {
     fn drop(&mut self) {
+        self.reply.lock().clear();
         self.cluster.open_sockets.set(self.cluster.open_sockets.get() - 1);
     }
 }

@@ -21,7 +21,7 @@ use super::{FailureKind, FetchFailure, Shuffle};
 use crate::error::Result;
 use crate::fetch::one_pass::{CODEC_HEAD_BYTES, Pass};
 use crate::fetch::{Arrival, Feed, Gate, Intake, Landing, Lengths, OnePass};
-use crate::io::{self, PageRequests};
+use crate::io::PageRequests;
 use crate::memory::Use;
 use crate::report::{Latency, Meter, Staged, Wait};
 
@@ -242,7 +242,7 @@ impl Fetcher {
         let (socket, unread, _) = reader.into_parts();
         let stream =
             Stream::new(origin, socket, unread, Arc::clone(&self.session), self.meter.clone());
-        let (piece, requests) = io::Stream::open(stream.left_bytes(), socket_bytes);
+        let (piece, requests) = stream.open_piece();
         let arrival = Arrival {
             route: Some(Ok(())),
             ..lengths.arrival(map, intake.rules.codec, head, [piece].into())

@@ -17,6 +17,7 @@ mod scheduler;
 mod session;
 mod settings;
 mod stream;
+mod tap;
 
 pub(crate) use fetcher::{FetchThreads, Fetcher};
 pub(crate) use runtime::{FetchRuntime, Hosts};

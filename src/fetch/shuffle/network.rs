@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use crate::io::Tap;
 use crate::memory::Page;
 
 /// Sockets and a clock, for the tasks of one thread.
@@ -48,6 +49,9 @@ pub(crate) trait Socket {
         limit_bytes: usize,
         owed_bytes: u64,
     ) -> (Page, io::Result<()>);
+
+    /// A way to read the connection between calls of `receive`, or `None` under TLS.
+    fn tap(&self) -> Option<Tap>;
 
     /// Keeps the kernel from buffering more than about `bytes` for this socket.
     fn limit_buffer(&mut self, bytes: u64);

@@ -20,7 +20,8 @@ use super::Fetcher;
 use super::names::Names;
 use super::network::{Network, Socket};
 use super::pool::Pool;
-use crate::io::{Duplex, Tls};
+use super::tap::SharedSocket;
+use crate::io::{Duplex, Tap, Tls};
 use crate::memory::Page;
 use crate::report::Backend;
 
@@ -210,6 +211,8 @@ impl Sockets {
 }
 
 struct Connection {
+    /// Declared before `stream`, so that it is dropped before the descriptor is closed.
+    shared: SharedSocket,
     stream: Stream,
     low_water: LowWater,
     patience: Duration,
@@ -227,7 +230,10 @@ enum Stream {
 impl Connection {
     /// `stream` owns `fd`.
     fn new(stream: Stream, fd: RawFd, opened_at: Duration, patience: Duration) -> Self {
-        Self { stream, low_water: LowWater { fd, bytes: 1 }, patience, opened_at, is_kept: false }
+        // SAFETY: the connection keeps `stream` until after it has dropped `shared`.
+        let shared = unsafe { SharedSocket::new(fd) };
+        let low_water = LowWater { fd, bytes: 1 };
+        Self { shared, stream, low_water, patience, opened_at, is_kept: false }
     }
 }
 
@@ -259,6 +265,10 @@ impl Socket for Connection {
         // The shutdown completes the pending read, which gives the page back.
         let _ = SockRef::from(&low_water.fd()).shutdown(Shutdown::Both);
         (read.await.0, Err(silent(*patience)))
+    }
+
+    fn tap(&self) -> Option<Tap> {
+        (!matches!(self.stream, Stream::Tls(_))).then(|| self.shared.tap())
     }
 
     fn limit_buffer(&mut self, mut bytes: u64) {

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use crc32fast::Hasher;
 use futures_lite::FutureExt;
+use parking_lot::Mutex;
 
 use super::network::{Network, Socket};
 use super::reply::ReplyReader;
@@ -19,7 +20,7 @@ use super::scheduler::{Fault, backoff};
 use super::{FetchFailure, Session};
 use crate::error::{Damage, Error, Result};
 use crate::fetch::landing::{CHECKSUM_BYTES, Lengths};
-use crate::io::PageRequests;
+use crate::io::{self, Given, PageRequests, Piece, Tap};
 use crate::memory::Page;
 use crate::report::{Meter, Wait};
 
@@ -47,9 +48,7 @@ pub(super) struct Stream<S> {
     origin: Origin,
     /// The connection, and what was received with the header.
     connection: Option<(S, Vec<u8>)>,
-    /// How much the merge has been given, and its checksum.
-    given_bytes: u64,
-    given: Hasher,
+    given: Arc<Mutex<Given>>,
     session: Arc<Session>,
     meter: Meter,
 }
@@ -66,14 +65,12 @@ impl<S: Socket> Stream<S> {
         meter: Meter,
     ) -> Self {
         socket.limit_buffer(origin.socket_bytes);
-        Self {
-            origin,
-            connection: Some((socket, unread)),
-            given_bytes: 0,
-            given: Hasher::new(),
-            session,
-            meter,
-        }
+        Self { origin, connection: Some((socket, unread)), given: Arc::default(), session, meter }
+    }
+
+    /// The merge's end of this stream, and its requests for [`serve`](Self::serve).
+    pub fn open_piece(&self) -> (Piece, PageRequests) {
+        io::Stream::open(self.left_bytes(), self.origin.socket_bytes, Arc::clone(&self.given))
     }
 
     /// Fills pages until the map output has ended, or its merge has. Fails only if the network is
@@ -112,8 +109,8 @@ impl<S: Socket> Stream<S> {
     }
 
     /// How much of the body the merge has not been given.
-    pub fn left_bytes(&self) -> u64 {
-        self.origin.lengths.stored_bytes - CHECKSUM_BYTES - self.given_bytes
+    fn left_bytes(&self) -> u64 {
+        self.origin.lengths.stored_bytes - CHECKSUM_BYTES - self.given.lock().bytes
     }
 
     /// Replaces the page's bytes with the next ones, however many connections that takes.
@@ -130,20 +127,34 @@ impl<S: Socket> Stream<S> {
                 (page, outcome) = self.receive(page, len + checksum_bytes).await;
             }
             let Err(stop) = outcome else { break };
-            self.connection = None;
+            (self.connection, self.given.lock().tap) = (None, None);
             let now = network.now();
             let failing_for = now - *failing_since.get_or_insert(now);
             network.sleep(self.pause_after(stop, tries, failing_for)?).await;
         }
 
         let (bytes, checksum) = page.as_ref().split_at(len);
-        self.given.update(bytes);
-        self.given_bytes += len as u64;
-        if is_last && self.given.clone().finalize().to_be_bytes() != checksum {
+        let mut given = self.given.lock();
+        given.add(bytes);
+        if given.tap.is_none() {
+            given.tap = self.tap();
+        }
+        if is_last && given.checksum.clone().finalize().to_be_bytes() != checksum {
             return Err(self.damaged(Damage::Checksum));
         }
         page.set_len(len);
         Ok(page)
+    }
+
+    /// The socket's tap, once the bytes that came with the header have been given.
+    fn tap(&self) -> Option<Tap> {
+        let (socket, _) = self.connection.as_ref().filter(|(_, unread)| unread.is_empty())?;
+        let (tap, meter) = (socket.tap()?, self.meter.clone());
+        Some(Box::new(move |buffer| {
+            let len = tap(buffer);
+            meter.metrics().network_bytes.add(len as u64);
+            len
+        }))
     }
 
     /// Replaces the page's bytes with the next `len` from the connection.
@@ -171,7 +182,7 @@ impl<S: Socket> Stream<S> {
         if outcome.is_err() {
             return (page, outcome);
         }
-        let (mut skipped, mut left_bytes) = (Hasher::new(), self.given_bytes);
+        let (mut skipped, mut left_bytes) = (Hasher::new(), self.given.lock().bytes);
         while left_bytes > 0 {
             let len = left_bytes.min(page.capacity() as u64) as usize;
             let outcome;
@@ -182,7 +193,7 @@ impl<S: Socket> Stream<S> {
             skipped.update(page.as_ref());
             left_bytes -= len as u64;
         }
-        let is_same = skipped.finalize() == self.given.clone().finalize();
+        let is_same = skipped.finalize() == self.given.lock().checksum.clone().finalize();
         (page, is_same.then_some(()).ok_or_else(|| Stop::Fatal(self.damaged(Damage::Checksum))))
     }
 
