@@ -91,15 +91,8 @@ impl Sorts {
                     }
                     writer.finish_async().await
                 };
-                // This sort may be waiting for memory that the other has to spill.
-                let other_merges = async {
-                    match other {
-                        Some(Sort::Merging { groups, .. }) => run_merges(groups).await,
-                        _ => pending().await,
-                    }
-                };
                 // Poll the merges first: if the sort fails, their error has the root cause.
-                block_on(run_merges(groups).or(other_merges).or(write))?;
+                block_on(run_merges(groups).or(run_merges_of(other)).or(write))?;
                 *batches += 1;
             }
             Sort::Reading { .. } => unreachable!("Java reads a sort to its end"),
@@ -126,10 +119,9 @@ impl Sorts {
         let Some(Sort::Reading { groups, holds_record }) = sort else { return Ok(Read::End) };
         let has_record = match other {
             _ if *holds_record => true,
-            // This sort may be waiting for memory that the other has to spill.
-            Some(Sort::Merging { groups: other, .. }) => {
+            Some(Sort::Merging { .. }) => {
                 let next = async { Ok(groups.next_record_async().await?.is_some()) };
-                block_on(next.or(run_merges(other)))?
+                block_on(next.or(run_merges_of(other)))?
             }
             _ if groups.wait_record(timeout)? => groups.next_record()?.is_some(),
             _ => return Ok(Read::NotYet),
@@ -180,6 +172,15 @@ async fn run_merges<T>(groups: &mut Groups) -> Result<T, Error> {
     pending().await
 }
 
+/// As [`run_merges`], for the slot that Java is not calling. Its merges hold and free memory that
+/// the called slot may be waiting for.
+async fn run_merges_of<T>(other: &mut Option<Sort>) -> Result<T, Error> {
+    match other {
+        Some(Sort::Merging { groups, .. }) => run_merges(groups).await,
+        _ => pending().await,
+    }
+}
+
 #[inline(always)]
 fn records(mut batch: &mut [u8]) -> impl Iterator<Item = (&mut [u8], &[u8])> {
     std::iter::from_fn(move || {
@@ -191,3 +192,6 @@ fn records(mut batch: &mut [u8]) -> impl Iterator<Item = (&mut [u8], &[u8])> {
         Some((key, &*value))
     })
 }
+
+#[cfg(test)]
+mod tests;
