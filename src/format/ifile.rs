@@ -59,11 +59,15 @@ pub fn parse_header(bytes: &[u8]) -> Result<Parsed, FormatError> {
 }
 
 /// Appends the header of a record.
-#[inline]
+#[inline(always)]
 pub fn encode_header(key_bytes: usize, value_bytes: usize, out: &mut Vec<u8>) {
     if key_bytes | value_bytes < 0x80 {
         return out.extend_from_slice(&[key_bytes as u8, value_bytes as u8]);
     }
+    encode_long_header(key_bytes, value_bytes, out);
+}
+
+fn encode_long_header(key_bytes: usize, value_bytes: usize, out: &mut Vec<u8>) {
     vint::encode(key_bytes as i64, out);
     vint::encode(value_bytes as i64, out);
 }

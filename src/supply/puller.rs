@@ -121,9 +121,6 @@ impl Supply {
     ) -> Result<Option<(Bytes, Option<SharedValues>)>> {
         if self.state == State::Flowing {
             let mut buffer = buffer();
-            // Small stores stall on each cache line that another core has read. Zeroing the buffer
-            // takes ownership of all its cache lines at once.
-            buffer.fill(0);
             buffer.clear();
             let Filled { bytes, values, .. } = self
                 .fill(EmptyBuffer { bytes: std::mem::take(&mut buffer), shared_bytes_max })
