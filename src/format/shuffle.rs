@@ -190,20 +190,20 @@ pub fn parse_reply(
 
 /// Whether the whole head of a reply says that the connection stays open after it.
 pub(crate) fn keeps_alive(head: &[u8]) -> bool {
-    let mut headers = [httparse::EMPTY_HEADER; 64];
-    let mut parsed = httparse::Response::new(&mut headers);
-    parsed.parse(head).is_ok()
-        && header(parsed.headers, "Connection")
-            .is_some_and(|v| v.eq_ignore_ascii_case("keep-alive"))
+    reply_header(head, "Connection").is_some_and(|value| value.eq_ignore_ascii_case("keep-alive"))
 }
 
 /// The `Content-Length` in a reply's head. A server that keeps the connection open sends one.
 #[cfg(feature = "cli")]
 pub(crate) fn body_bytes(head: &[u8]) -> Option<usize> {
+    reply_header(head, "Content-Length")?.parse().ok()
+}
+
+fn reply_header<'a>(head: &'a [u8], name: &str) -> Option<&'a str> {
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut parsed = httparse::Response::new(&mut headers);
     parsed.parse(head).ok()?;
-    header(parsed.headers, "Content-Length")?.parse().ok()
+    header(parsed.headers, name)
 }
 
 /// Hadoop's `ShuffleHeader`, which precedes each segment in a reply's body.

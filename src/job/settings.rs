@@ -11,10 +11,10 @@ use anyhow::Result;
 
 use super::job_xml;
 use super::properties::{self as names, Properties};
+use crate::Order;
 use crate::format::line_keys::LineKeys;
 use crate::format::{Codec, KeyFields, Writable};
 use crate::job::error::usage;
-use crate::{Job, Order};
 
 const LONG_DECREASING: &str = "org.apache.hadoop.io.LongWritable$DecreasingComparator";
 const KEY_FIELDS: &str = "org.apache.hadoop.mapreduce.lib.partition.KeyFieldBasedComparator";
@@ -144,12 +144,6 @@ impl Properties {
 }
 
 impl RecordFormat {
-    /// The engine's job that reads such records.
-    pub fn job(&self) -> Job {
-        let job = Job::new(self.sort.order.clone());
-        job.codec(self.codec).codec_buffer_bytes(self.codec_buffer_bytes)
-    }
-
     pub fn of(properties: &Properties) -> Result<Self> {
         if properties.boolean(ENCRYPTED)? == Some(true) {
             return Err(usage!("{ENCRYPTED} is true, and encrypted map outputs cannot be read"));

@@ -145,7 +145,9 @@ impl Engine {
     }
 
     pub fn sort(&self, job: &Job, is_partitioned: bool, if_full: IfFull) -> Result<Sorter> {
-        assert!(job.foreign_order.is_none(), "only a reduce can have a foreign order");
+        if job.foreign_order.is_some() {
+            return Err(Error::Invalid("a sort cannot have a foreign order; use a reduce".into()));
+        }
         let rules = Rules { codec: Codec::None, ..rules(job, self.limits) };
         let rules = if is_partitioned { rules.partitioned() } else { rules };
         let (Started { feed, count, rules, tally }, groups) =

@@ -238,3 +238,9 @@ fn a_foreign_combiner_shrinks_spills_in_any_order_and_large_records_pass_it_by()
         assert!((1..2 << 20).contains(&node.snapshot().scratch.written_bytes));
     }
 }
+
+#[test]
+fn a_sort_refuses_a_foreign_order() {
+    let job = Job::in_foreign_order(Arc::new(Caseless(Calls::new())));
+    assert!(matches!(small_node(1).sort(&job), Err(Error::Invalid(_))));
+}

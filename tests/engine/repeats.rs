@@ -27,7 +27,7 @@ fn maps(keys: Keys, random: &mut fastrand::Rng) -> Vec<Vec<Pair>> {
     (0..12).map(map).collect()
 }
 
-/// Small pages cut the runs anywhere. A node of several threads merges in lanes.
+/// Small pages cut the runs anywhere. A node of several threads merges several slabs at once.
 fn nodes() -> [Node; 2] {
     [1, 3].map(|threads| {
         let node = small_node().memory(64 * MIB).concurrent_reduces(1).page_bytes(4096);

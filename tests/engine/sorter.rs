@@ -92,7 +92,14 @@ fn a_partition_sorts_first_and_ends_groups() {
             node.sort_partitioned(&Job::new(keys.order()).grouping(|_, _| true)).unwrap();
         for at in 0..3000 {
             for (partition, pairs) in partitions.iter().rev() {
-                sorter.push_to(*partition, &pairs[at].0, &pairs[at].1).unwrap();
+                let (key, value) = &pairs[at];
+                match at % 2 {
+                    0 => sorter.push_to(*partition, key, value),
+                    _ => {
+                        futures_lite::future::block_on(sorter.push_to_async(*partition, key, value))
+                    }
+                }
+                .unwrap();
             }
         }
         let mut groups = sorter.finish().unwrap();

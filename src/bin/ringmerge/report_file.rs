@@ -58,9 +58,9 @@ pub fn refuse_to_overwrite<'a>(
     let real = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
     let written = flags.iter().filter_map(|(flag, path)| Some((flag, real(path.as_ref()?)?)));
     let written = Vec::from_iter(written);
-    for file in files {
-        if let Some((flag, _)) = written.iter().find(|(_, path)| Some(path) == real(file).as_ref())
-        {
+    for file in files.filter(|_| !written.is_empty()) {
+        let read = real(file);
+        if let Some((flag, _)) = written.iter().find(|(_, path)| Some(path) == read.as_ref()) {
             return Err(usage!("{flag} would overwrite {}", file.display()));
         }
     }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::network::{Network, Socket};
 use super::reply::ReplyReader;
 use super::request::{self, Stop};
-use super::scheduler::{Fault, backoff};
+use super::scheduler::{Fault, STAYS_BUSY, backoff};
 use super::{FetchFailure, Session};
 use crate::error::{Damage, Error, Result};
 use crate::fetch::landing::{CHECKSUM_BYTES, Lengths};
@@ -243,10 +243,7 @@ impl<S: Socket> Stream<S> {
             {
                 return Err(Error::ServerFull { map, host: host.to_string() });
             }
-            Stop::Fault(_) => (
-                "it keeps answering 429 (too many requests); raise its limit on connections".into(),
-                pause,
-            ),
+            Stop::Fault(_) => (STAYS_BUSY.into(), pause),
         };
         if failing_for >= settings.retry_for {
             return Err(Error::Fetch {

@@ -252,7 +252,10 @@ impl JobPlan {
 
     /// What the engine must know of the records and of their reduce.
     pub fn engine_job(&self) -> Job {
-        let job = set(self.records.job(), self.combiner, |job, sum| {
+        let RecordFormat { sort, codec, codec_buffer_bytes, .. } = &self.records;
+        let job =
+            Job::new(sort.order.clone()).codec(*codec).codec_buffer_bytes(*codec_buffer_bytes);
+        let job = set(job, self.combiner, |job, sum| {
             job.combiner(move |records, out| sum.combine(records, out))
         });
         set(job, self.grouping.clone(), |job, order| {

@@ -21,6 +21,9 @@ use self::host::{Host, Offer};
 use super::FailureKind;
 use crate::error::{Error, Result};
 
+pub(super) const STAYS_BUSY: &str =
+    "it keeps answering 429 (too many requests); raise its limit on connections";
+
 /// Hadoop's server serves a connection on one thread, so each host gets a few requests at once.
 const REQUESTS_PER_HOST_MAX: usize = 4;
 
@@ -258,8 +261,6 @@ impl Scheduler {
         refused: &mut VecDeque<Attempt>,
         now: Duration,
     ) -> Result<()> {
-        const PROBLEM: &str =
-            "it keeps answering 429 (too many requests); raise its limit on connections";
         let host = &mut self.hosts[index];
         let busy_for = host.failures.add(false, now);
         let pause = retry_after.max(BUSY_PAUSE_MIN);
@@ -269,7 +270,7 @@ impl Scheduler {
         if busy_for > self.rules.retry_for {
             for attempt in refused.drain(..) {
                 if self.wanted.keep(&attempt) && !self.wanted.give_up(&attempt, index) {
-                    return Err(gave_up(&attempt, host, PROBLEM));
+                    return Err(gave_up(&attempt, host, STAYS_BUSY));
                 }
             }
         }
