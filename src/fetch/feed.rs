@@ -74,8 +74,8 @@ impl Feed {
         no_longer_wanted.or(self.signal.guard(work)).await
     }
 
-    /// Stops fetching a map that comes another way, so that a bad host cannot fail the reduce over
-    /// it.
+    /// Stops fetching a map that the caller has given from another source, so that a failed fetch
+    /// of that map cannot fail the reduce.
     #[cfg_attr(not(feature = "net"), expect(unused_variables))]
     pub fn stop_fetching(&self, map: u32) {
         #[cfg(feature = "net")]

@@ -125,9 +125,9 @@ pub(super) struct Landing {
 }
 
 impl Landing {
-    /// Starts to receive a body of known length. Unless the body may be spilled as it is, this
-    /// first waits until there is room for all of it. So a waiting task holds no memory that
-    /// another task could be waiting for.
+    /// Starts to receive a body of known length. Unless the body fits one page or may be spilled as
+    /// it is, this first waits until there is room for all of it. So a waiting task holds no part
+    /// of a body, whose memory another task could be waiting for.
     pub async fn sized(intake: Arc<Intake>, map: u32, body_bytes: u64, meter: &Meter) -> Self {
         let pages =
             body_bytes.div_ceil(intake.rules.limits.page_bytes - Page::TRAILER_BYTES as u64);

@@ -33,8 +33,9 @@ pub enum OnePass {
     #[default]
     Never,
     /// A map output is read in one pass if it is larger than the buffers needed for that, as far as
-    /// memory and descriptors allow. Where the network or a server makes staging the better way,
-    /// the reduce soon fails with [`Error::Congested`](crate::Error::Congested) or
+    /// memory and descriptors allow. If the network loses packets or a server has no connection
+    /// to spare, the reduce fails, so that you can run it again with `Never`. The error is
+    /// [`Error::Congested`](crate::Error::Congested) or
     /// [`Error::ServerFull`](crate::Error::ServerFull).
     Auto,
     /// Like `Auto`, but small map outputs are read in one pass too.

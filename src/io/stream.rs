@@ -30,7 +30,8 @@ pub(crate) type Tap = Box<dyn Fn(&mut [u8]) -> usize + Send>;
 pub(crate) struct Given {
     pub bytes: u64,
     pub checksum: Hasher,
-    /// Set while the connection's next byte is the next to give.
+    /// Set while the merge may read the socket itself: it is open, and the fetcher holds no bytes
+    /// that the merge has not had.
     pub tap: Option<Tap>,
 }
 

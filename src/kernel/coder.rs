@@ -28,8 +28,9 @@ pub(crate) trait Coder {
     /// The key's first two words.
     fn lead(&self, key: Key<'_>) -> Lead;
 
-    /// Two numbers that compare as the keys do. Unless they are equal, the greater is that key's
-    /// code against the other. The keys must have equal leads, and not end within them.
+    /// Two numbers that compare as the keys do. If they differ, the greater number is the code of
+    /// the greater key with the lesser key as its base. The keys must have equal leads, and not end
+    /// within them.
     fn compare(&self, a: Key<'_>, b: Key<'_>) -> [Code; 2];
 
     /// The order of any two keys, for a search that has no codes.

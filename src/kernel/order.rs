@@ -94,8 +94,8 @@ impl Order {
             .map(|prefix| coder.lead(key.skip(prefix))))
     }
 
-    /// Appends the bytes that stand for `key` in a sort key. Returns false if it is not of this
-    /// order's type.
+    /// Appends the sort key of `key` for a partitioned sort, which compares it as plain bytes
+    /// unless the order is custom. Returns false if `key` is not of this order's type.
     pub(crate) fn append_sort_key(&self, key: &[u8], out: &mut Vec<u8>) -> bool {
         let number;
         let bytes = match &self.0 {

@@ -41,7 +41,7 @@ struct Cursors<'a> {
 }
 
 impl<'a> SlabMerge<'a> {
-    /// No extent may be empty.
+    /// Each range in `extents` must hold at least one record.
     pub fn new(
         blocks: &'a [Arc<Block>],
         extents: &[SlabRange],

@@ -131,9 +131,9 @@ impl Frontier {
         }
     }
 
-    /// Cuts a slab of about `slab_bytes`, or a smaller one if an input cannot load more until that
-    /// slab is merged. Returns `None` at the end. `slabs_are_running` says that blocks will be
-    /// freed even without a new slab.
+    /// Cuts a slab of about `slab_bytes`. If an input's next block is not loaded, cuts a smaller
+    /// slab once it is half full, or if waiting would stall the merge. Returns `None` at the end.
+    /// `slabs_are_running` says that blocks will be freed even without a new slab.
     pub fn poll_cut(
         &mut self,
         cx: &mut Context<'_>,
@@ -164,9 +164,9 @@ impl Frontier {
         Poll::Ready(Ok(self.cut()))
     }
 
-    /// While the cut waits for one input, has other threads load the inputs that come next, as far
-    /// as recent streaks have gone. Otherwise a key with many records in each input would be decoded
-    /// by one thread at a time. A block that is loaded too early takes room from the others.
+    /// While the cut waits for one input, asks the inputs that come next to load one recent
+    /// streak's length ahead. Otherwise a key with many records in each input would be decoded by
+    /// one thread at a time. Loading further ahead would take room from the other inputs.
     fn load_successors(&mut self, slab_bytes: u64) {
         let streak_bytes = self.streak_bytes[0].max(self.streak_bytes[1]).min(slab_bytes / 2);
         for index in self.milestones.near_least(2 * self.rules.limits.threads - 1) {

@@ -6,9 +6,9 @@
 //! ```
 //!
 //! Each input's `source` task makes `block`s of whole records, inside the merge's `window`. The
-//! `cut` picks a *horizon*: a record up to which every input is loaded. All records between two
-//! horizons are a `slab`, which one task merges and hands to a worker. The `pipeline` gives the
-//! workers' results to the consumer in the order of the slabs.
+//! `cut` picks a *horizon*: the record at which a slab ends. Every input is loaded up to there.
+//! All records between two horizons are a `slab`, which one task merges and hands to a worker. The
+//! `pipeline` gives the workers' results to the consumer in the order of the slabs.
 
 mod block;
 mod combine;

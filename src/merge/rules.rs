@@ -98,8 +98,8 @@ impl Rules {
         compares && self.foreign_order.is_some() || self.foreign_combiner_of(kind).is_some()
     }
 
-    /// The longest record in a run. The merge holds its start, and the reserve for long records the
-    /// rest.
+    /// The longest record in a run. The merge's memory holds the record's start, and the reserve
+    /// for long records holds the rest.
     pub fn run_record_bytes_max(&self) -> u64 {
         self.limits.record_bytes_max + (self.stitch_bytes() - HEADER_BYTES_MAX) as u64
     }

@@ -75,7 +75,8 @@ async fn merge<W: Worker>(
     let (rules, blocks) = (&*shared.rules, &slab.blocks);
     let is_shared = blocks.iter().any(|block| block.values.is_some());
     let keying = if is_shared { Keying::Shared } else { rules.keying };
-    // A grouping is called for every two adjacent keys, even equal ones.
+    // Only the final merge and a combiner need to know where groups start. A grouping is called for
+    // every two adjacent keys, even equal ones, so repeats must not share an entry under one.
     let needs_groups = shared.tally.is_some() || rules.combiner.is_some();
     // A run does not remember whether its keys are regular.
     let may_be_irregular = rules.key_fields.is_some()
@@ -112,7 +113,7 @@ async fn merge<W: Worker>(
             let more = Records { entries: &batch[..len], blocks, keying }.totals();
             totals = [0, 1, 2].map(|index| totals[index] + more[index]);
         }
-        // The long record is the slab's last, unless another input is about to be found unsorted.
+        // The long record is the slab's last. A record follows it only if an input is unsorted.
         if let Some((block, inlet)) = &slab.long_record
             && let Some(index) =
                 batch[..len].iter().position(|entry| entry.block as usize == *block)

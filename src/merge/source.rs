@@ -29,8 +29,8 @@ pub(super) struct InputTask {
     pub relief: Option<Receiver<SpillRequest>>,
 }
 
-/// Serves requests to spill while the source waits for the merge, which a slow reader can make
-/// long.
+/// Serves requests to spill while the input's task waits for the merge. With a slow reader, that
+/// wait can be long.
 struct Spiller {
     requests: Option<Receiver<SpillRequest>>,
     is_spilled: bool,

@@ -116,7 +116,8 @@ impl Merger {
         Ok((self.open(segments, width, charge, stage, Some(&mut relief), span)?, relief))
     }
 
-    /// Starts a source for each segment. Only the final merge has a `relief`.
+    /// Starts an `InputTask` for each segment. Only the final merge has a `relief`, through which
+    /// its inputs are asked to spill.
     fn open(
         &self,
         segments: Vec<Segment>,

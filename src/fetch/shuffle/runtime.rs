@@ -342,8 +342,8 @@ impl RecvBuffer {
     }
 }
 
-// SAFETY: the bytes are in the arena, where they stay while the window moves. None is claimed to be
-// initialized, so nothing is read through `stable_ptr`.
+// SAFETY: the bytes are in the arena, where they stay when the `RecvBuffer` moves. None is claimed
+// to be initialized, so nothing is read through `stable_ptr`.
 unsafe impl IoBuf for RecvBuffer {
     fn stable_ptr(&self) -> *const u8 {
         self.page.as_ref().as_ptr_range().end

@@ -47,8 +47,9 @@ impl Session {
         })
     }
 
-    /// How many fetchers to start in place of one that stays with a one-pass connection. Opening a
-    /// connection is mostly waiting, so more fetchers may run for that than for staging.
+    /// How many new fetchers replace one that now serves a one-pass connection: two while there
+    /// are spares, or else one. Opening a connection is mostly waiting, so more fetchers may open
+    /// connections at once than may stage map outputs.
     pub(super) fn successors(&self) -> usize {
         1 + usize::from(
             self.spare_fetchers

@@ -109,8 +109,8 @@ impl Shuffle {
         self
     }
 
-    /// Called with a map's number once its output has arrived whole, on a fetcher's thread. It must
-    /// not block.
+    /// Called with a map's number once its output has been staged, on a fetcher's thread. It must
+    /// not block. It is not called for a map output that is read in one pass.
     #[must_use]
     pub fn on_fetched(mut self, callback: impl Fn(u32) + Send + Sync + 'static) -> Self {
         self.on_fetched = Some(Arc::new(callback));

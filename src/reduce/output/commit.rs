@@ -1,6 +1,6 @@
 //! Makes output visible only when it is whole, and never in place of other output.
 //!
-//! Each run writes in an [`PendingDir`] of its own under `_temporary`. Runs that share the output
+//! Each run writes in a [`PendingDir`] of its own under `_temporary`. Runs that share the output
 //! directory take a brief `flock` on it to start, to commit and to clean up.
 
 use std::collections::BTreeSet;

@@ -27,8 +27,8 @@ pub(super) const STAYS_BUSY: &str =
 /// Hadoop's server serves a connection on one thread, so each host gets a few requests at once.
 const REQUESTS_PER_HOST_MAX: usize = 4;
 
-/// The limit instead while requests only open one-pass connections. Such a request ends as soon as
-/// its first bytes arrive.
+/// Replaces `REQUESTS_PER_HOST_MAX` while requests only open one-pass connections. Such a request
+/// ends as soon as its first bytes arrive.
 const OPENINGS_PER_HOST_MAX: usize = 16;
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(5);
@@ -42,7 +42,7 @@ pub(super) fn backoff(retries: u32) -> Duration {
 /// A 429 that asks for no pause is still not retried in a tight loop.
 const BUSY_PAUSE_MIN: Duration = Duration::from_millis(20);
 
-/// How long after a 429 a host gets no more requests at once than it then had.
+/// After a 429, a host's concurrent requests are capped for this long at the number that it had.
 const CROWDED_FOR: Duration = Duration::from_secs(10);
 
 /// The most strikes for one attempt, and in a row for one host. A strike is a failure that waiting
