@@ -59,9 +59,8 @@ pub(super) struct Frontier {
     /// The last milestone passed for the next slab, and the bytes passed since the last cut.
     passed: Option<Milestone>,
     passed_bytes: u64,
-    /// The bytes passed in the current streak, and in the one before. A *streak* is consecutive
-    /// milestones of one input.
-    streak_bytes: [u64; 2],
+    /// The bytes passed in a *streak*, which is consecutive milestones of one input.
+    streak: Recent,
     horizon: Option<Arc<Horizon>>,
     stride_bytes: u64,
     rules: Arc<Rules>,
@@ -79,9 +78,9 @@ struct Input {
     to: Boundary,
     /// The next stride. First strides differ, so that similar inputs do not advance in lockstep.
     stride_bytes: u64,
-    /// The bytes that this input gave to the last slab, and has given to the next. Both leave out
-    /// the repeats of a key, which say nothing about the keys that follow.
-    given_bytes: [u64; 2],
+    /// The bytes that this input gave to a slab. They leave out the repeats of a key, which say
+    /// nothing about the keys that follow.
+    given: Recent,
     /// The position that this input will reach in its next streak, if that is like the others'.
     expected: u64,
     /// Scales strides, which count records at full size, to blocks that hold only [a
@@ -90,6 +89,23 @@ struct Input {
     /// Set for a supply until the first slab is cut. Only one block is requested until then, so
     /// that the first records come at once.
     is_starting: bool,
+}
+
+/// The bytes counted in the current streak or slab, and in the one before it.
+#[derive(Default)]
+struct Recent {
+    current_bytes: u64,
+    previous_bytes: u64,
+}
+
+impl Recent {
+    fn start_next(&mut self) {
+        self.previous_bytes = std::mem::take(&mut self.current_bytes);
+    }
+
+    fn max_bytes(&self) -> u64 {
+        self.current_bytes.max(self.previous_bytes)
+    }
 }
 
 impl Frontier {
@@ -108,7 +124,7 @@ impl Frontier {
                 from: 0..0,
                 to: 0..0,
                 stride_bytes: stride_bytes * number / count,
-                given_bytes: [0; 2],
+                given: Recent::default(),
                 expected: 0,
             };
             input.exchange(stride_bytes, None);
@@ -124,7 +140,7 @@ impl Frontier {
             unplaced,
             passed,
             passed_bytes: 0,
-            streak_bytes: [0; 2],
+            streak: Recent::default(),
             horizon,
             stride_bytes,
             rules,
@@ -168,7 +184,7 @@ impl Frontier {
     /// streak's length ahead. Otherwise a key with many records in each input would be decoded by
     /// one thread at a time. Loading further ahead would take room from the other inputs.
     fn load_successors(&mut self, slab_bytes: u64) {
-        let streak_bytes = self.streak_bytes[0].max(self.streak_bytes[1]).min(slab_bytes / 2);
+        let streak_bytes = self.streak.max_bytes().min(slab_bytes / 2);
         for index in self.milestones.near_least(2 * self.rules.limits.threads - 1) {
             let input = &mut self.inputs[index];
             if input.status != Status::Ended && input.expected < input.to.start + streak_bytes {
@@ -215,12 +231,12 @@ impl Frontier {
         let bytes = milestone.end - input.to.start;
         let streak = self.passed.as_ref().filter(|before| before.input == milestone.input);
         if streak.is_none_or(|before| before.key() != milestone.key()) {
-            input.given_bytes[1] += bytes;
+            input.given.current_bytes += bytes;
         }
         if self.passed.is_some() && streak.is_none() {
-            self.streak_bytes = [0, self.streak_bytes[0]];
+            self.streak.start_next();
         }
-        self.streak_bytes[0] += bytes;
+        self.streak.current_bytes += bytes;
         self.passed_bytes += bytes << milestone.block.scale_shift();
         input.to = milestone.end..milestone.end;
         self.unplaced.push(milestone.input);
@@ -237,7 +253,8 @@ impl Frontier {
             let input = &mut self.inputs[index];
             let (first, to) = (blocks.len(), input.to.clone());
             let from = std::mem::replace(&mut input.from, to.clone());
-            (input.given_bytes, input.is_starting) = ([input.given_bytes[1], 0], false);
+            input.given.start_next();
+            input.is_starting = false;
             if from.start < to.end {
                 let passed =
                     input.blocks.iter().take_while(|block| block.end() <= to.start).count();
@@ -266,7 +283,7 @@ impl Input {
             return 1;
         }
         let stride_bytes = (stride_bytes >> self.scale_shift).max(1);
-        let slab_bytes = self.given_bytes.into_iter().fold(stride_bytes, u64::max);
+        let slab_bytes = self.given.max_bytes().max(stride_bytes);
         (self.to.start + stride_bytes + 2 * slab_bytes).max(self.expected)
     }
 
