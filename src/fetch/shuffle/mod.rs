@@ -6,6 +6,7 @@
 //! connections wait in the node's `pool` for the next request. `names` caches the node's DNS
 //! lookups.
 
+mod descriptor;
 mod fetcher;
 mod names;
 pub(crate) mod network;
@@ -17,7 +18,6 @@ mod scheduler;
 mod session;
 mod settings;
 mod stream;
-mod tap;
 
 pub(crate) use fetcher::{FetchThreads, Fetcher};
 pub(crate) use runtime::{FetchRuntime, Hosts};

@@ -2,8 +2,7 @@
 //! is refused.
 
 use std::io;
-use std::net::Shutdown;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,10 +16,10 @@ use tokio::time::timeout;
 use tokio_uring::buf::{IoBuf, IoBufMut};
 
 use super::Fetcher;
+use super::descriptor::Descriptor;
 use super::names::Names;
 use super::network::{Network, Socket};
 use super::pool::Pool;
-use super::tap::SharedSocket;
 use crate::io::{Duplex, Tap, Tls};
 use crate::memory::Page;
 use crate::report::Backend;
@@ -164,10 +163,10 @@ impl Network for Sockets {
     }
 
     fn keep(&self, host: &str, mut connection: Connection) {
-        connection.low_water.set(1);
+        connection.descriptor.set_low_water(1);
         // Duplicate the descriptor: another thread may send the next request, and tokio-uring
         // cannot give up its own descriptor.
-        let Ok(fd) = connection.low_water.fd().try_clone_to_owned() else { return };
+        let Ok(fd) = connection.descriptor.as_fd().try_clone_to_owned() else { return };
         connection.is_kept = true;
         if self.hosts.pool.lock().put(host, fd.into(), connection.opened_at, self.now()) {
             let hosts = Arc::clone(&self.hosts);
@@ -211,10 +210,9 @@ impl Sockets {
 }
 
 struct Connection {
-    /// Declared before `stream`, so that it is dropped before the descriptor is closed.
-    shared: SharedSocket,
+    /// Declared before `stream`, so that it is dropped before the socket is closed.
+    descriptor: Descriptor,
     stream: Stream,
-    low_water: LowWater,
     patience: Duration,
     opened_at: Duration,
     /// Whether the pool has the socket too, under another descriptor.
@@ -230,10 +228,9 @@ enum Stream {
 impl Connection {
     /// `stream` owns `fd`.
     fn new(stream: Stream, fd: RawFd, opened_at: Duration, patience: Duration) -> Self {
-        // SAFETY: the connection keeps `stream` until after it has dropped `shared`.
-        let shared = unsafe { SharedSocket::new(fd) };
-        let low_water = LowWater { fd, bytes: 1 };
-        Self { shared, stream, low_water, patience, opened_at, is_kept: false }
+        // SAFETY: the connection keeps `stream` until after it has dropped `descriptor`.
+        let descriptor = unsafe { Descriptor::new(fd) };
+        Self { descriptor, stream, patience, opened_at, is_kept: false }
     }
 }
 
@@ -244,62 +241,46 @@ impl Socket for Connection {
         limit_bytes: usize,
         owed_bytes: u64,
     ) -> (Page, io::Result<()>) {
-        let Self { stream, low_water, patience, .. } = self;
+        let Self { stream, descriptor, patience, .. } = self;
         // Under TLS, some of `owed_bytes` may already be in the TLS library's buffer.
         let owed_bytes = if matches!(stream, Stream::Tls(_)) { 0 } else { owed_bytes };
         // Round down to a power of two, so that the low-water mark is not set for each read.
         let step_bytes =
             owed_bytes.min(LOW_WATER_BYTES).checked_ilog2().map_or(1, |bits| 1 << bits);
-        low_water.set(step_bytes);
+        descriptor.set_low_water(step_bytes);
         let mut read = pin!(stream.read(RecvBuffer { page, limit_bytes }));
         if let Ok(result) = timeout(*patience, &mut read).await {
             return result;
         }
         // The peer may only be slow: accept any bytes below the low-water mark.
-        if low_water.has_bytes_waiting() {
-            low_water.set(1);
+        if descriptor.has_bytes_waiting() {
+            descriptor.set_low_water(1);
             if let Ok(result) = timeout(*patience, &mut read).await {
                 return result;
             }
         }
-        // The shutdown completes the pending read, which gives the page back.
-        let _ = SockRef::from(&low_water.fd()).shutdown(Shutdown::Both);
+        // The pending read must complete to give the page back.
+        descriptor.shut_down();
         (read.await.0, Err(silent(*patience)))
     }
 
     fn tap(&self) -> Option<Tap> {
-        (!matches!(self.stream, Stream::Tls(_))).then(|| self.shared.tap())
+        (!matches!(self.stream, Stream::Tls(_))).then(|| self.descriptor.tap())
     }
 
     fn limit_buffer(&mut self, mut bytes: u64) {
         if matches!(self.stream, Stream::Tls(_)) {
             bytes = bytes.saturating_sub(Tls::BUFFER_BYTES).max(bytes / 2);
         }
-        // Setting a size turns the kernel's own tuning off, and the kernel doubles the size for its
-        // bookkeeping. If the call fails, that only costs memory, which the kernel bounds.
         if bytes < TUNED_BUFFER_BYTES {
-            let _ = SockRef::from(&self.low_water.fd()).set_recv_buffer_size(bytes as usize / 2);
+            self.descriptor.limit_buffer(bytes);
         }
     }
 
-    /// A receiver sees a loss as out-of-order packets, which Linux has counted since 5.4.
+    /// A receiver sees a loss as out-of-order packets.
     fn has_lost_packets(&self) -> bool {
         const REORDERED_PACKETS_MAX: u32 = 16;
-        let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
-        // SAFETY: the structure is all integers, and the pointer and length describe it. What the
-        // kernel does not fill in stays zero.
-        let info = unsafe {
-            let mut info: libc::tcp_info = std::mem::zeroed();
-            libc::getsockopt(
-                self.low_water.fd,
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                (&raw mut info).cast(),
-                &raw mut len,
-            );
-            info
-        };
-        info.tcpi_rcv_ooopack > REORDERED_PACKETS_MAX
+        self.descriptor.packets_out_of_order() > REORDERED_PACKETS_MAX
     }
 }
 
@@ -322,10 +303,9 @@ impl Stream {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        // tokio-uring keeps the page of an abandoned read until the read completes. Closing the
-        // socket would not complete it, but a shutdown does.
-        if let (Stream::Uring(stream), false) = (&self.stream, self.is_kept) {
-            let _ = stream.shutdown(Shutdown::Both);
+        // tokio-uring keeps the page of an abandoned read until the read completes.
+        if matches!(self.stream, Stream::Uring(_)) && !self.is_kept {
+            self.descriptor.shut_down();
         }
     }
 }
@@ -365,43 +345,6 @@ unsafe impl IoBufMut for RecvBuffer {
     }
 
     unsafe fn set_init(&mut self, _: usize) {}
-}
-
-/// `SO_RCVLOWAT` of a socket that its [`Connection`] keeps open.
-struct LowWater {
-    fd: RawFd,
-    bytes: libc::c_int,
-}
-
-impl LowWater {
-    fn set(&mut self, bytes: libc::c_int) {
-        if std::mem::replace(&mut self.bytes, bytes) != bytes {
-            let len = size_of_val(&bytes) as libc::socklen_t;
-            // SAFETY: the pointer and length describe `bytes`. A failure only costs speed.
-            unsafe {
-                libc::setsockopt(
-                    self.fd,
-                    libc::SOL_SOCKET,
-                    libc::SO_RCVLOWAT,
-                    (&raw const bytes).cast(),
-                    len,
-                )
-            };
-        }
-    }
-
-    fn fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the connection's stream owns the descriptor, and lives as long as this does.
-        unsafe { BorrowedFd::borrow_raw(self.fd) }
-    }
-
-    fn has_bytes_waiting(&self) -> bool {
-        let peeked = SockRef::from(&self.fd()).recv_with_flags(
-            &mut [std::mem::MaybeUninit::uninit()],
-            libc::MSG_PEEK | libc::MSG_DONTWAIT,
-        );
-        peeked.is_ok()
-    }
 }
 
 fn silent(patience: Duration) -> io::Error {
