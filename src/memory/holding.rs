@@ -104,7 +104,7 @@ impl Totals {
             State::Settled => self.settled_data += sign * data,
         }
         self.readers += sign * i64::from(state != State::Filling);
-        match data + pinned > 2 * limits.data_floor_bytes() as i64 {
+        match data + pinned > limits.small_reduce_bytes() as i64 {
             true if state == State::Filling => self.large_fillers += sign,
             true => self.large_readers += sign,
             false => self.small_bytes += sign * (data + pinned),

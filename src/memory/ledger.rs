@@ -174,6 +174,29 @@ impl Ledger {
     }
 
     pub(super) fn free_for(&self, id: Id, kind: Use) -> i64 {
+        let free = self.free_in_budget_for(id, kind);
+        if self.is_shrinking() { free.max(self.free_in_old_budget_for(id, kind)) } else { free }
+    }
+
+    /// What a small reduce may take while large ones spill to meet a lowered budget, so that it need
+    /// not wait for them. It is no more than will be free once they have spilled.
+    fn free_in_old_budget_for(&self, id: Id, kind: Use) -> i64 {
+        let (held, limits) = (&self.holdings[&id], &self.limits);
+        let unpinned = self.unpinned_beside(&self.totals);
+        let (for_one, for_all) = match kind {
+            Use::Data | Use::FirstData => {
+                (limits.small_reduce_bytes(), unpinned - self.totals.small_bytes)
+            }
+            Use::Pinned => (
+                limits.small_reduce_bytes() + limits.smallest_merge_bytes,
+                self.pinnable_of(id, unpinned + held.pinned) - held.pinned - held.data,
+            ),
+            _ => return 0,
+        };
+        self.free_in(self.ceiling_bytes).min(for_one as i64 - held.data - held.pinned).min(for_all)
+    }
+
+    fn free_in_budget_for(&self, id: Id, kind: Use) -> i64 {
         let (held, free, limits) = (&self.holdings[&id], self.free(), &self.limits);
         let (data_floor, [record, pass, transit]) =
             (limits.data_floor_bytes() as i64, self.unused_reserves());
@@ -391,6 +414,25 @@ mod tests {
         assert!(!ledger.try_charge(third, Use::Record, 8 * MIB));
         *ledger.wanted(Use::Record) += 8 * MIB as i64;
         assert_eq!(ledger.missing(), 8 * MIB as i64);
+    }
+
+    #[test]
+    fn small_reduces_need_not_wait_for_a_lowered_budget_and_cannot_keep_it_from_being_met() {
+        let (mut ledger, hoarder) = with_a_hoarder();
+        ledger.change(hoarder, |held| held.state = State::Reading);
+        ledger.set_memory(24 * MIB);
+        let small = ledger.open().unwrap();
+        assert!(ledger.try_charge(small, Use::Data, 10_000));
+        assert!(ledger.try_charge(small, Use::Pinned, 100_000));
+        assert!(!ledger.try_charge(small, Use::Pinned, 4 * MIB));
+        while !ledger.finish_shrinking() {
+            let spilled = ledger.holdings[&hoarder].data.min(MIB as i64);
+            assert!(spilled > 0, "small reduces alone exceed the budget");
+            ledger.change(hoarder, |held| held.data -= spilled);
+            while let Some(next) = ledger.open()
+                && ledger.try_charge(next, Use::Data, 10_000)
+            {}
+        }
     }
 
     #[test]

@@ -138,6 +138,11 @@ impl Limits {
         }
     }
 
+    /// The most data and pinned memory that a reduce can hold and count as small.
+    pub fn small_reduce_bytes(&self) -> u64 {
+        2 * self.data_floor_bytes()
+    }
+
     /// The largest record that a budget has a reserve for.
     pub fn record_bytes_in(&self, memory_bytes: u64) -> u64 {
         self.record_bytes_max.min(memory_bytes / 8)

@@ -139,7 +139,8 @@ impl Node {
 
     /// Changes the [memory](NodeBuilder::memory), and returns at once. If it is lowered, the
     /// reduces with the most data spill, even those that are idle;
-    /// [`wait_shrunk`](Self::wait_shrunk) tells when they have.
+    /// [`wait_shrunk`](Self::wait_shrunk) tells when they have. Small reduces go on meanwhile,
+    /// unless the cursors of running merges alone fill the lowered memory.
     ///
     /// The page size, the threads and the record limit stay as they were at the start. A reduce
     /// fails if one of its records cannot fit in the lowered memory at all.
