@@ -16,7 +16,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         let dir = if conf.is_some() { &*file.with_file_name("tree") } else { DIR.path() };
         std::fs::create_dir_all(dir).unwrap();
         let memory_bytes = Some(16 << 20);
-        let _ = JobDir::open(dir, &Overrides { conf, history, memory_bytes, ..Overrides::default() });
+        let _ =
+            JobDir::open(dir, &Overrides { conf, history, memory_bytes, ..Overrides::default() });
     }
     let _ = Baseline::read(&file);
 });

@@ -43,7 +43,11 @@ fn parse(mut bytes: &[u8], order: &Order) -> Option<Records> {
 fn merge(body: &[u8], raw_bytes: u64, job: &Job) -> Result<Records, Error> {
     let segment = [body, &crc32fast::hash(body).to_be_bytes()].concat();
     let (inputs, mut groups) = NODE.reduce(job, 2)?;
-    inputs.read_from(0, &segment[..], ringmerge::Lengths { stored_bytes: segment.len() as u64, raw_bytes })?;
+    inputs.read_from(
+        0,
+        &segment[..],
+        ringmerge::Lengths { stored_bytes: segment.len() as u64, raw_bytes },
+    )?;
     inputs.add(1, Source::bytes(segment, raw_bytes))?;
     let mut records = Records::new();
     while let Some(record) = groups.next_record()? {
