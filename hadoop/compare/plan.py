@@ -53,7 +53,7 @@ class Row:
 ROWS = [
     Row("default", "The command, with its defaults"),
     Row("staged", "The command, with --one-pass never", flags=("--one-pass", "never")),
-    Row("other", "The build that --other names, with its defaults"),
+    Row("other", "Another build of the command, with its defaults"),
     Row("identity", "The command, writing every record to a text file", ("fits",), to_file=True),
     Row(
         "sync",
