@@ -87,9 +87,9 @@ final class MemoryBudget {
     return new MemoryBudget(kind, budget, containerBytes, virtualLimit);
   }
 
-  /** The size of the stock collector's buffer. */
-  static long sortBufferBytes(JobConf conf) {
-    return MIB * conf.getInt(MRJobConfig.IO_SORT_MB, 100);
+  /** The size of the stock collector's buffer, within the range that the stock collector takes. */
+  static long sortBufferBytes(JobConf conf) throws DelegateException {
+    return MIB * Setting.number(conf, MRJobConfig.IO_SORT_MB, 100, 1, 2047, "1 to 2047");
   }
 
   /**
@@ -98,7 +98,8 @@ final class MemoryBudget {
    * since the JVM now leaves that untouched. The heap then holds little but garbage, in a young
    * generation of at most 60% of its size.
    */
-  private static long shareOfHeap(JobConf conf, TaskKind kind, long heapBytes) {
+  private static long shareOfHeap(JobConf conf, TaskKind kind, long heapBytes)
+      throws DelegateException {
     float shuffleShare = conf.getFloat(MRJobConfig.SHUFFLE_INPUT_BUFFER_PERCENT, 0.7f);
     return Math.min(heapBytes / 3,
         kind == TaskKind.MAP ? sortBufferBytes(conf) : (long) (heapBytes * (double) shuffleShare));

@@ -47,8 +47,12 @@ class SortSettings extends TaskSettings {
     if (!sorter.equals(QuickSort.class.getName())) {
       throw new DelegateException("the job has its own map.sort.class, " + sorter);
     }
-    spillBytes = (long) (MemoryBudget.sortBufferBytes(conf)
-        * (double) conf.getFloat(MRJobConfig.MAP_SORT_SPILL_PERCENT, 0.8f));
+    float spillShare = conf.getFloat(MRJobConfig.MAP_SORT_SPILL_PERCENT, 0.8f);
+    if (!(spillShare > 0 && spillShare <= 1)) {
+      throw new DelegateException(MRJobConfig.MAP_SORT_SPILL_PERCENT + " is " + spillShare
+          + "; give more than 0, and at most 1");
+    }
+    spillBytes = (long) (MemoryBudget.sortBufferBytes(conf) * (double) spillShare);
     spillsForFinalCombine = Math.max(2, conf.getInt(MRJobConfig.MAP_COMBINE_MIN_SPILLS, 3));
     smallBytes =
         Setting.number(conf, SMALL, Batch.FULL_BYTES, 0, Batch.FULL_BYTES, "a size from 0 to 1m");

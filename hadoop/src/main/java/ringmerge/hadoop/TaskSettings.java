@@ -1,11 +1,16 @@
 package ringmerge.hadoop;
 
 import java.io.File;
+import java.util.ArrayList;
 import java.util.Arrays;
+import java.util.List;
+import java.util.Map;
 import org.apache.hadoop.fs.Path;
 import org.apache.hadoop.mapred.JobConf;
 import org.apache.hadoop.mapred.TaskAttemptID;
 import org.apache.hadoop.mapreduce.MRConfig;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
 
 /**
  * The settings that maps and reduces share; the JNI library reads these fields by name. The
@@ -15,6 +20,9 @@ abstract class TaskSettings {
   static final String THREADS = "ringmerge.threads";
   static final String NATIVE_ATTEMPTS = "ringmerge.native.attempts";
 
+  private static final Logger LOG = LoggerFactory.getLogger(TaskSettings.class);
+  private static final List<String> NAMES = Arrays.asList(KeyOrder.DECLARED, TaskKind.REDUCE.memory,
+      TaskKind.MAP.memory, SortSettings.SMALL, THREADS, NATIVE_ATTEMPTS);
   /** A restarted application master numbers attempts from the next multiple of this. */
   private static final int ATTEMPTS_OF_ONE_MASTER = 1000;
   private static final int THREADS_MAX = 1024;
@@ -33,6 +41,9 @@ abstract class TaskSettings {
 
   TaskSettings(JobConf conf, TaskKind kind, TaskAttemptID attempt, boolean isLocal)
       throws DelegateException {
+    for (String name : unknownNames(conf)) {
+      LOG.warn("ringmerge ignores {}, since its settings are {}", name, NAMES);
+    }
     nextAttempt = admitAttempt(conf, attempt.getId() % ATTEMPTS_OF_ONE_MASTER, kind);
     order = KeyOrder.of(conf, kind);
     budget = MemoryBudget.of(conf, kind, isLocal);
@@ -43,6 +54,19 @@ abstract class TaskSettings {
     threads =
         (int) Setting.number(conf, THREADS, cores, 1, THREADS_MAX, "a number from 1 to 1024");
     scratchDirs = scratchDirs(conf);
+  }
+
+  /** The job's {@code ringmerge.} settings that the plugin does not read, such as misspellings. */
+  static List<String> unknownNames(JobConf conf) {
+    List<String> unknown = new ArrayList<>();
+    for (Map.Entry<String, String> setting : conf) {
+      String name = setting.getKey();
+      if (name.startsWith("ringmerge.") && !NAMES.contains(name)
+          && !name.startsWith(KeyOrder.DECLARED + ".")) {
+        unknown.add(name);
+      }
+    }
+    return unknown;
   }
 
   /**

@@ -160,6 +160,23 @@ class CollectorTest {
   }
 
   @ParameterizedTest
+  @ValueSource(strings = {"mapreduce.task.io.sort.mb=2048", "mapreduce.task.io.sort.mb=-1",
+      "mapreduce.map.sort.spill.percent=0", "mapreduce.map.sort.spill.percent=80"})
+  void bufferSettingThatHadoopRefusesIsRefused(String setting) throws Exception {
+    set(setting);
+    StandInMap map = newMap(0);
+    IOException refusal =
+        assertThrows(IOException.class, () -> new RingmergeCollector<>().init(map.context));
+    assertTrue(refusal.getMessage().contains(setting.split("=")[0]), refusal.getMessage());
+  }
+
+  @Test
+  void misspeltSettingIsNamed() {
+    set("ringmerge.thread=4", "ringmerge.threads=4", "ringmerge.key.order.a.Key=raw");
+    assertEquals("[ringmerge.thread]", TaskSettings.unknownNames(conf).toString());
+  }
+
+  @ParameterizedTest
   @ValueSource(strings = {"a=b", NEW_COMBINER + "org.apache.hadoop.mapreduce.Reducer"})
   void engineThatDoesNotStartCostsNoRecord(String setting) throws Exception {
     set(setting);
