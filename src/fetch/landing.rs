@@ -274,9 +274,10 @@ impl Landing {
     }
 }
 
-/// Copies a small body into shared pages, waiting for a spill to make room if necessary. Returns
-/// `None` if other tasks run out of transit pages meanwhile: the data that could be spilled may be
-/// waiting for the transit page that holds this body.
+/// Copies a small body into shared pages, waiting for a spill to make room if necessary. Gives up
+/// and returns `None` if another task needs a transit page meanwhile. Waiting could deadlock: this
+/// body occupies a transit page, which that task may need before its own data can be finished and
+/// spilled.
 async fn pack(body: &[u8], intake: &Intake) -> Option<Vec<Bytes>> {
     if let Some(slices) = intake.packer.pack(body, || intake.account.try_data(1)) {
         return Some(slices);

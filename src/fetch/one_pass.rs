@@ -38,7 +38,9 @@ pub enum OnePass {
     /// [`Error::Congested`](crate::Error::Congested) or
     /// [`Error::ServerFull`](crate::Error::ServerFull).
     Auto,
-    /// Like `Auto`, but small map outputs are read in one pass too.
+    /// Like `Auto`, but small map outputs are read in one pass too, and the reduce never fails with
+    /// `Congested` or `ServerFull`. It ignores lost packets, and retries a full server for as long
+    /// as any other failure.
     Always,
 }
 

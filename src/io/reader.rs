@@ -161,8 +161,8 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    /// Unless all pieces are in memory, `pool` must have `depth` pages for this reader, not
-    /// counting pages that the reader returned before its latest call.
+    /// If any piece is outside memory, `pool` must have `depth` pages for this reader. Pages that
+    /// the caller still holds from earlier calls are in addition to those.
     pub fn new(pieces: VecDeque<Piece>, pool: PagePool, depth: usize) -> Self {
         Self { ahead: (pieces.len(), 0), pieces, reads: VecDeque::new(), pool, depth }
     }

@@ -98,7 +98,8 @@ fn page_len(page: &Page) -> u64 {
     (page.capacity() - size_of::<u32>()) as u64
 }
 
-/// Pages to fill to their lengths, in order.
+/// The merge's requests, in order. Each is a page whose length is set to the number of bytes to
+/// read into it.
 pub(crate) struct PageRequests(Receiver<(Page, PageReply)>);
 
 impl PageRequests {

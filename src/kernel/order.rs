@@ -113,7 +113,12 @@ impl Order {
 
     /// The order of sort keys whose first `prefix_bytes` compare as plain bytes.
     pub(crate) fn of_sort_keys(&self, prefix_bytes: usize) -> Self {
-        let Kind::Custom(compare) = self.0.clone() else { return Self::raw() };
+        let compare = match self.0.clone() {
+            Kind::Custom(compare) => compare,
+            Kind::Raw(_) | Kind::Text | Kind::Bytes | Kind::Numbers(_) | Kind::KeyFields(..) => {
+                return Self::raw();
+            }
+        };
         Self::custom(move |a, b| {
             let (a, b) = (a.split_at(prefix_bytes), b.split_at(prefix_bytes));
             a.0.cmp(b.0).then_with(|| compare(a.1, b.1))
@@ -142,7 +147,7 @@ impl Order {
             Kind::Text | Kind::KeyFields(..) => Writable::Text.payload(key).unwrap_or(key),
             Kind::Bytes => Writable::Bytes.payload(key).unwrap_or(key),
             Kind::Numbers(numbers) if numbers.writable.print(key, &mut printed).is_ok() => &printed,
-            _ => key,
+            Kind::Numbers(_) | Kind::Raw(_) | Kind::Custom(_) => key,
         })
     }
 }
@@ -156,7 +161,9 @@ impl fmt::Debug for Order {
             Kind::Numbers(Numbers { decreasing: true, .. }) => {
                 f.write_str("Order::long_decreasing()")
             }
-            _ => write!(f, "Order::of({})", self.key_name()),
+            Kind::Text | Kind::Bytes | Kind::Numbers(_) => {
+                write!(f, "Order::of({})", self.key_name())
+            }
         }
     }
 }

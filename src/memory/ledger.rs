@@ -6,10 +6,12 @@
 //! ╰─── reserves, shared by all ─────╯                                 ╰─ left by large reduces ─╯
 //! ```
 //!
-//! Nothing is set aside for any one reduce. Progress rests on three rules:
+//! No reduce has a fixed share, and only the oldest has memory kept for it. Progress rests on three
+//! rules:
 //! 1. The reserves are never lent, so some data can always be received and spilled.
 //! 2. A task that lacks memory registers a want. The reduces with the most data *owe* it and spill.
-//! 3. Later reduces never pin what the oldest needs for its final merge.
+//! 3. A final merge *pins* its memory: no spill can free it. Later reduces never pin what the
+//!    oldest needs for its own final merge.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -142,7 +144,7 @@ impl Ledger {
     /// The reduces that must spill, and how many bytes each. Those with the most data come first,
     /// until the shortfall is covered.
     pub fn debts(&self) -> impl Iterator<Item = (Id, u64)> {
-        // Large reduces also restore the headroom, once small ones have taken a quarter of it.
+        // Large reduces also spill to keep three quarters of the headroom free.
         let keeps_headroom = self.limits.can_spill && self.limits.reduces_max > 1;
         let (mut needed, mut desired) =
             (self.missing(), i64::from(keeps_headroom) * -(self.ample(0) + self.headroom() / 4));
@@ -150,7 +152,8 @@ impl Ledger {
         self.spillable.iter().rev().take(DEBTORS_MAX).map_while(move |&(data, id)| {
             let debt = needed.max(if data > large_data { desired } else { 0 }).min(data);
             (debt > 0).then(|| {
-                // A final merge may turn out to have little that it can spill.
+                // A final merge may have little that it can spill, so its debt does not count
+                // towards the shortfall.
                 needed -= if self.holdings[&id].state == State::Filling { debt } else { 0 };
                 desired -= debt;
                 (id, debt as u64)
@@ -210,8 +213,9 @@ impl Ledger {
                 ample.max(minor).max(free.min(data_floor - held.data))
             }
             Use::FirstData => free,
-            // Streams hold transit and inbox pages while they wait for data pages, so both must
-            // leave memory for data: transit pages half of it, inboxes the data floor.
+            // A fetch holds transit and inbox pages while it waits for data pages, so neither kind
+            // may take all the memory. Beyond their reserve, transit pages take at most half of
+            // what is unpinned. Inboxes leave the data floor.
             Use::Transit => {
                 transit + free.min(self.unpinned() / 2 - self.totals.held.transit).max(0)
             }
@@ -318,8 +322,8 @@ impl Ledger {
         self.pinnable_of(id, self.unpinned() + self.holdings[&id].kept())
     }
 
-    /// As `pinnable`, if the other final merges left `unpinned` bytes. Part of that is kept for
-    /// later final merges.
+    /// As `pinnable`, given that the other final merges leave `unpinned` bytes. The result holds
+    /// some of those back for the oldest reduce and for later final merges.
     pub(super) fn pinnable_of(&self, id: Id, unpinned: i64) -> i64 {
         let unpinned = unpinned - self.kept_for_oldest(Some(id));
         let readers = self.totals.readers + i64::from(self.holdings[&id].state == State::Filling);

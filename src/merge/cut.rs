@@ -11,8 +11,8 @@
 //!  input 2   ──────○──╎═══════════════════╎──────●──    █  a horizon     ═  the slab
 //! ```
 //!
-//! Inputs that do not overlap, or one that dominates, or a key with many records, therefore make
-//! slabs of the same size as any other data.
+//! A slab is measured in bytes passed, so its size does not depend on the keys. It is the same if
+//! inputs do not overlap, if one input has most of the records, or if one key does.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -74,17 +74,21 @@ struct Input {
     status: Status,
     /// Where the last horizon falls.
     from: Boundary,
-    /// From the end of the milestone that was passed last to the start of the current one.
+    /// Where the next horizon falls: between the end of this input's last passed milestone and the
+    /// start of its current one.
     to: Boundary,
     /// The next stride. First strides differ, so that similar inputs do not advance in lockstep.
     stride_bytes: u64,
-    /// The bytes that this input gave to a slab. They leave out the repeats of a key, which say
-    /// nothing about the keys that follow.
+    /// The bytes that this input gave to the current and previous slabs, which set how far ahead it
+    /// loads. Consecutive strides within one key are not counted, since they do not predict the
+    /// keys that follow.
     given: Recent,
-    /// The position that this input will reach in its next streak, if that is like the others'.
+    /// Load at least to this position: where this input's next streak will end if it is as long as
+    /// recent streaks. Set by `load_successors`.
     expected: u64,
-    /// Scales strides, which count records at full size, to blocks that hold only [a
-    /// part](Block::scale_shift) of each record.
+    /// A block of shared values holds only references to them, so it is smaller than its records. A
+    /// stride is shifted right by [this much](Block::scale_shift) to give a distance in such
+    /// blocks.
     scale_shift: u32,
     /// Set for a supply until the first slab is cut. Only one block is requested until then, so
     /// that the first records come at once.
@@ -216,7 +220,8 @@ impl Frontier {
 
     fn pass(&mut self, milestone: Milestone) -> Result<()> {
         let (input, order) = (&mut self.inputs[milestone.input], &self.rules.order);
-        // Catch an unsorted input here: a horizon that moved back would blame the other inputs.
+        // Catch an unsorted input here. Otherwise the horizon would move back, and the error would
+        // name another input, which is sorted.
         let greater_key = match (&self.passed, &self.horizon) {
             (Some(before), _) => milestone.precedes(before, order).then(|| before.key()),
             (None, Some(before)) => order

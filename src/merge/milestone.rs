@@ -21,7 +21,7 @@ pub(super) struct Milestone {
 }
 
 impl Milestone {
-    /// The record of `block` that is nearest to `position`.
+    /// A record of `block` near `position`: the one that [`Block::mark`] gives.
     pub fn near(position: u64, input: usize, block: &Arc<Block>, order: &Order) -> Result<Self> {
         let offset = block.mark(position);
         let record = block.record_at(offset);

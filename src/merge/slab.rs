@@ -75,8 +75,9 @@ async fn merge<W: Worker>(
     let (rules, blocks) = (&*shared.rules, &slab.blocks);
     let is_shared = blocks.iter().any(|block| block.values.is_some());
     let keying = if is_shared { Keying::Shared } else { rules.keying };
-    // Only the final merge and a combiner need to know where groups start. A grouping is called for
-    // every two adjacent keys, even equal ones, so repeats must not share an entry under one.
+    // Only the final merge and a combiner need to know where groups start. The job's grouping
+    // function must see every two adjacent keys, even equal ones. So if there is one, each record
+    // needs its own entry.
     let needs_groups = shared.tally.is_some() || rules.combiner.is_some();
     // A run does not remember whether its keys are regular.
     let may_be_irregular = rules.key_fields.is_some()
@@ -160,7 +161,8 @@ fn extents(slab: &Slab, rules: &Rules) -> Result<Vec<SlabRange>> {
         };
         horizon.locate(slab.slices.iter().map(search), rules)
     };
-    // The end comes first, since the next slab will want it too.
+    // Search for the end first: the result is cached in the horizon, where the next slab finds it
+    // as its start.
     let ends = locate(&slab.until, |slice| &slice.to)?;
     let starts = slab
         .after

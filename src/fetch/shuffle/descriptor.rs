@@ -1,5 +1,5 @@
-//! What is done to a connection through its descriptor, past the runtime that owns it: socket
-//! options, and reads by a merge's thread.
+//! Uses a connection's file descriptor directly, bypassing the async runtime that owns it: to set
+//! socket options, and to make a *tap*, through which a merge's thread reads the socket.
 
 use std::cell::OnceCell;
 use std::mem::MaybeUninit;
@@ -12,8 +12,9 @@ use socket2::SockRef;
 
 use crate::io::Tap;
 
-/// A borrowed socket. Dropping this waits for a tap that is reading, and disables every tap. A
-/// duplicate would be simpler, but would halve the number of connections that a reduce can hold.
+/// A borrowed socket. Dropping this waits for a tap that is reading, and disables every tap. Giving
+/// the tap its own `dup` of the descriptor would be simpler, but each connection would then count
+/// twice against the limit on open files.
 pub(super) struct Descriptor {
     fd: RawFd,
     low_water_bytes: libc::c_int,
@@ -58,7 +59,7 @@ impl Descriptor {
         SockRef::from(self).recv_with_flags(&mut [MaybeUninit::uninit()], flags).is_ok()
     }
 
-    /// Linux has counted these since 5.4.
+    /// How many packets have arrived out of order. Always zero before Linux 5.4.
     pub fn packets_out_of_order(&self) -> u32 {
         let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
         // SAFETY: the structure is all integers, and the pointer and length describe it. What the
@@ -92,8 +93,8 @@ impl Drop for Descriptor {
     }
 }
 
-/// Reads what has arrived, unless that is under a quarter of `buffer`. After an error the socket
-/// reads as closed, so the fetcher's next read resumes the connection.
+/// Reads what has arrived, unless that is under a quarter of `buffer`. Returns 0 on an error too.
+/// The fetcher's next read then finds the socket closed, and it reconnects.
 fn read_arrived(fd: RawFd, buffer: &mut [u8]) -> usize {
     let mut arrived_bytes: libc::c_int = 0;
     // SAFETY: the request writes one integer. If it fails, the count stays zero.

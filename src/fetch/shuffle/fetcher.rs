@@ -203,7 +203,7 @@ impl Fetcher {
                     self.feed.deliver(arrival, &self.meter).await;
                 }
             };
-            // The last map can end the reduce and this task, so the connection is handed over
+            // Delivering the last map can cancel this task, so return the connection to the pool
             // first.
             if request.attempts.is_empty() {
                 let (socket, unread, _) = reader.into_parts();

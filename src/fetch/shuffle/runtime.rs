@@ -45,7 +45,8 @@ pub(crate) struct Hosts {
 }
 
 impl Hosts {
-    /// Idle connections add at most an eighth to the `descriptors` that the node's merges may hold.
+    /// `descriptors` is how many files and connections the node's merges may keep open. The pool
+    /// keeps up to an eighth as many idle connections besides.
     pub fn new(descriptors: usize) -> Arc<Self> {
         let pool = Pool::new((descriptors / 8).min(IDLE_CONNECTIONS_MAX)).into();
         Arc::new(Self { epoch: Instant::now(), names: Names::of_system(), pool })
@@ -110,7 +111,7 @@ impl Network for Sockets {
         request: Vec<u8>,
         patience: Duration,
     ) -> io::Result<Connection> {
-        // The new connection takes an idle one's place on the server.
+        // Close one idle connection to this host first, since the server limits its connections.
         drop(self.hosts.pool.lock().take(host));
         let open = async {
             let mut stream = match self.connect(host).await {
@@ -244,7 +245,8 @@ impl Socket for Connection {
         let Self { stream, descriptor, patience, .. } = self;
         // Under TLS, some of `owed_bytes` may already be in the TLS library's buffer.
         let owed_bytes = if matches!(stream, Stream::Tls(_)) { 0 } else { owed_bytes };
-        // Round down to a power of two, so that the low-water mark is not set for each read.
+        // Round down to a power of two, so that the mark seldom changes. Only a change costs a
+        // system call.
         let step_bytes =
             owed_bytes.min(LOW_WATER_BYTES).checked_ilog2().map_or(1, |bits| 1 << bits);
         descriptor.set_low_water(step_bytes);
