@@ -38,12 +38,13 @@ pub fn install() -> io::Result<Interrupt> {
         let status = if out_of_memory::has_happened() { 1 } else { 128 + signal };
         watcher.raise(status as u8);
         thread::sleep(GRACE);
+        out_of_memory::make_room_for_cleaning();
         watcher.abandon();
         // This is `_exit`, since the handlers of `exit` may wait for a stuck thread. Each Streaming
         // reducer's guard process sees this process end, and kills that reducer.
         signal_hook::low_level::exit(status);
     })?;
-    out_of_memory::keep_reserve()?;
+    out_of_memory::keep_reserves()?;
     Ok(interrupt)
 }
 

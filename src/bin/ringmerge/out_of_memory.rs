@@ -5,9 +5,10 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::{self, Write};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst};
+use std::thread;
 use std::time::Duration;
-use std::{ptr, thread};
 
 use crate::stdio;
 
@@ -16,7 +17,10 @@ const MESSAGE: &[u8] =
 /// Address space that is freed after a failed allocation, so that the clean-up can allocate. It is never touched.
 const RESERVE: Layout = Layout::new::<[u8; 4 << 20]>();
 
-static RESERVED: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
+/// Freed at once, for stopping the work. Other threads can use it up before they stop.
+static FOR_STOPPING: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
+/// Freed only just before the signal thread removes the run's files.
+static FOR_CLEANING: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
 static HAS_HAPPENED: AtomicBool = AtomicBool::new(false);
 
 #[global_allocator]
@@ -37,12 +41,26 @@ pub fn catch_aborts() -> io::Result<()> {
     unsafe { signal_hook::low_level::register(libc::SIGABRT, on_abort) }.map(drop)
 }
 
-/// Allocates the reserve. Call this only after the SIGTERM handler is installed.
-pub fn keep_reserve() -> io::Result<()> {
-    // SAFETY: the layout is not empty.
-    let reserve = unsafe { System.alloc(RESERVE) };
-    RESERVED.store(reserve, SeqCst);
-    if reserve.is_null() { Err(io::ErrorKind::OutOfMemory.into()) } else { Ok(()) }
+/// Allocates the reserves. Call this only after the SIGTERM handler is installed.
+pub fn keep_reserves() -> io::Result<()> {
+    for reserve in [&FOR_CLEANING, &FOR_STOPPING] {
+        // SAFETY: the layout is not empty.
+        let block = NonNull::new(unsafe { System.alloc(RESERVE) });
+        reserve.store(block.ok_or(io::ErrorKind::OutOfMemory)?.as_ptr(), SeqCst);
+    }
+    Ok(())
+}
+
+pub fn make_room_for_cleaning() {
+    free(&FOR_CLEANING);
+}
+
+/// Returns whether the reserve was allocated.
+fn free(reserve: &AtomicPtr<u8>) -> bool {
+    let Some(block) = NonNull::new(reserve.swap(ptr::null_mut(), SeqCst)) else { return false };
+    // SAFETY: `keep_reserves` allocated it with this layout, and the swap took the only pointer.
+    unsafe { System.dealloc(block.as_ptr(), RESERVE) };
+    true
 }
 
 pub fn has_happened() -> bool {
@@ -59,12 +77,9 @@ fn checked(block: *mut u8) -> *mut u8 {
 fn give_up() -> ! {
     if !HAS_HAPPENED.swap(true, SeqCst) {
         _ = stdio::stderr().write_all(MESSAGE);
-        let reserve = RESERVED.swap(ptr::null_mut(), SeqCst);
-        if reserve.is_null() {
+        if !free(&FOR_STOPPING) {
             signal_hook::low_level::exit(1);
         }
-        // SAFETY: `keep_reserve` allocated it with this layout, and the swap took the only pointer.
-        unsafe { System.dealloc(reserve, RESERVE) };
         _ = signal_hook::low_level::raise(libc::SIGTERM);
     }
     // Exit after a delay, in case the signal thread cannot allocate either, or needs a lock that this thread holds.
