@@ -153,11 +153,13 @@ impl Budget {
     /// Releases the lock, then wakes the reduces that must spill and, if `concerns_waiters`, the
     /// tasks that wait for memory.
     fn announce(&self, mut state: MutexGuard<'_, State>, concerns_waiters: bool) {
-        if state.ledger.finish_shrinking() {
-            self.fit_arena(&state);
-        }
+        let has_shrunk = state.ledger.finish_shrinking();
         let debtors: Vec<_> =
             state.ledger.debts().map(|(id, _)| Arc::clone(&state.debtors[&id])).collect();
+        // Final merges can keep a lowered budget from being met after everything else has spilled.
+        if has_shrunk || state.ledger.is_shrinking() && debtors.is_empty() {
+            self.fit_arena(&state);
+        }
         drop(state);
         debtors.iter().for_each(|owes| _ = owes.notify(usize::MAX));
         if concerns_waiters {
@@ -431,6 +433,18 @@ mod tests {
     use futures_lite::future::{block_on, poll_once};
 
     use super::*;
+
+    #[test]
+    fn free_pages_go_back_while_a_final_merge_keeps_a_lowered_budget_from_being_met() {
+        let limits = Limits::new(64 << 20, 1, 2, None, 1 << 16).unwrap();
+        let budget = Budget::new(limits, || ()).unwrap();
+        let account = block_on(budget.admit()).unwrap();
+        drop(Vec::from_iter((0..(16 << 20) / limits.page_bytes).map(|_| budget.arena.take())));
+        let _cursors = account.try_start_reading(0, 32 << 20).unwrap();
+        budget.set_memory(32 << 20).unwrap();
+        assert!(block_on(poll_once(budget.shrunk())).is_none());
+        assert_eq!(budget.arena.take_stock(), [0, 0]);
+    }
 
     #[test]
     fn a_debtor_is_not_woken_by_its_own_refused_charge() {

@@ -139,8 +139,10 @@ impl Node {
 
     /// Changes the [memory](NodeBuilder::memory), and returns at once. If it is lowered, the
     /// reduces with the most data spill, even those that are idle;
-    /// [`wait_shrunk`](Self::wait_shrunk) tells when they have. Small reduces go on meanwhile,
-    /// unless the cursors of running merges alone fill the lowered memory.
+    /// [`wait_shrunk`](Self::wait_shrunk) tells when they have. Small reduces go on meanwhile.
+    ///
+    /// A reduce that is being read keeps its read buffers until it ends. If those leave less than
+    /// about an eighth of the lowered memory, other reduces and `wait_shrunk` wait for that reader.
     ///
     /// The page size, the threads and the record limit stay as they were at the start. A reduce
     /// fails if one of its records cannot fit in the lowered memory at all.
@@ -153,7 +155,8 @@ impl Node {
     }
 
     /// Waits up to `timeout` for the node to fit in its memory and return the excess to the system,
-    /// and returns whether it has. A reduce that is being read keeps its cursors until it ends.
+    /// and returns whether it has. Do not wait without a timeout on a thread that must read a
+    /// reduce: see [`set_memory`](Self::set_memory).
     pub fn wait_shrunk(&self, timeout: Duration) -> bool {
         block_for(timeout, self.shrunk()).is_some()
     }
