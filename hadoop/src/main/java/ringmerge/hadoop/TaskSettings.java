@@ -21,8 +21,9 @@ abstract class TaskSettings {
   static final String NATIVE_ATTEMPTS = "ringmerge.native.attempts";
 
   private static final Logger LOG = LoggerFactory.getLogger(TaskSettings.class);
-  private static final List<String> NAMES = Arrays.asList(KeyOrder.DECLARED, TaskKind.REDUCE.memory,
-      TaskKind.MAP.memory, SortSettings.SMALL, THREADS, NATIVE_ATTEMPTS);
+  private static final List<String> NAMES = Arrays.asList(KeyOrder.DECLARED,
+      KeyOrder.DECLARED + ".CLASS", TaskKind.REDUCE.memory, TaskKind.MAP.memory, SortSettings.SMALL,
+      THREADS, NATIVE_ATTEMPTS);
   /** A restarted application master numbers attempts from the next multiple of this. */
   private static final int ATTEMPTS_OF_ONE_MASTER = 1000;
   private static final int THREADS_MAX = 1024;
